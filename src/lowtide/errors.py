@@ -1,0 +1,25 @@
+"""The errors that a user can cause."""
+
+
+class LowtideError(Exception):
+    """Base of every error that a user can cause. Its message names the cause and the remedy."""
+
+
+class UnsupportedError(LowtideError):
+    """The model needs something that the chosen target cannot run."""
+
+
+class InputError(LowtideError):
+    """An input's count, shape, dtype or values do not suit the program."""
+
+
+class FormatError(LowtideError):
+    """A file is damaged, foreign, too new or past a limit."""
+
+
+class VendorError(LowtideError):
+    """A vendor's tool is missing or failed."""
+
+
+class GraphError(LowtideError):
+    """A node breaks its operator's type rule."""

@@ -1,0 +1,103 @@
+"""The rewrite driver. A rule is a function from a node to its replacement, or to None."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeAlias
+
+from lowtide.ir import build
+from lowtide.ir.dims import Symbolic, bind
+from lowtide.ir.graph import Graph, Node, originating, topological
+from lowtide.ir.ops import Constant, Input
+
+Rule: TypeAlias = Callable[[Node], Node | None]
+
+
+def rule_name(rule: Rule) -> str:
+    return str(getattr(getattr(rule, "func", rule), "__name__", rule))
+
+
+class Rewriter:
+    """One pass over a graph, inputs first. The nodes that a rule builds are offered to the rules in turn.
+
+    A replacement must have the type of the node that it replaces, and inherits its origin. `limit` stops after that
+    many rewrites, to bisect a faulty one.
+    """
+
+    def __init__(self, graph: Graph, limit: int | None = None) -> None:
+        self.graph = graph
+        self.limit = limit
+        self.applied: list[tuple[str, Node]] = []
+        self._uses = Counter(source for node in graph.nodes for source in node.inputs) + Counter(graph.outputs)
+        self._settled: dict[Node, Node] = {}
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether more than one reader needs the node, so that folding it into one of them would repeat work."""
+        return self._uses[node] > 1
+
+    def run(self, rules: Sequence[Rule]) -> Graph:
+        self._settled = {node: node for node in self.graph.inputs}
+        self._settle(self.graph.nodes[len(self.graph.inputs) :], rules)
+        return Graph(self.graph.inputs, tuple(self._settled[node] for node in self.graph.outputs))
+
+    def _settle(self, nodes: Sequence[Node], rules: Sequence[Rule]) -> None:
+        for node in nodes:
+            result = self._rewritten(node.with_inputs([self._settled[source] for source in node.inputs]), rules)
+            self._settled[node] = self._settled[result] = result
+            if result is not node:
+                self._uses[result] += self._uses[node]
+
+    def _rewritten(self, node: Node, rules: Sequence[Rule]) -> Node:
+        if self.limit is not None and len(self.applied) >= self.limit:
+            return node
+        with originating(node.origin):
+            for rule in rules:
+                replacement = rule(node)
+                if replacement is None or replacement is node:
+                    continue
+                if replacement.type != node.type:
+                    raise AssertionError(f"{rule_name(rule)} turned {node.type} into {replacement.type}")
+                self.applied.append((rule_name(rule), node))
+                fresh = topological([replacement], self._settled)
+                self._uses.subtract(node.inputs)
+                self._uses.update(source for new in fresh for source in new.inputs)
+                self._settle(fresh, rules)
+                return self._settled[replacement]
+        return node
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], limit: int | None = None) -> Graph:
+    return Rewriter(graph, limit).run(rules)
+
+
+def transform(graph: Graph, rebuild: Callable[[Node, list[Node]], Node]) -> Graph:
+    """Build a new graph by calling `rebuild` on every node with its new inputs. Types may change."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        with originating(node.origin):
+            new[node] = rebuild(node, [new[source] for source in node.inputs])
+    return Graph(tuple(new[node] for node in graph.inputs), tuple(new[node] for node in graph.outputs))
+
+
+def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """The static graph for these values of the symbols."""
+
+    def bound(value: Any) -> Any:
+        if isinstance(value, Symbolic):
+            return bind(value, sizes)
+        if isinstance(value, tuple):
+            return tuple(map(bound, value))
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{field.name: bound(getattr(value, field.name)) for field in fields(value)})
+        return value
+
+    def rebuild(node: Node, inputs: list[Node]) -> Node:
+        if isinstance(node.op, Constant):
+            return node
+        if isinstance(node.op, Input):
+            return Node(bound(node.op))
+        return build.apply(bound(node.op), *inputs, quant=node.quant)
+
+    return transform(graph, rebuild)

@@ -1,0 +1,217 @@
+"""A graph as bytes: a JSON description, then the constants. Decoding trusts nothing and infers every type again."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+import types
+import typing
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from lowtide.errors import FormatError, GraphError
+from lowtide.ir import dims
+from lowtide.ir.graph import Graph, Node, Origin
+from lowtide.ir.memory import align
+from lowtide.ir.ops import OPS, Input, Op, Operand
+from lowtide.ir.types import BOOL, DTYPES, Quant, TensorType
+from lowtide.ir.windows import Adaptive, Sampling, Sliding
+
+MAGIC = b"LTGR"
+VERSION = 1
+ALIGNMENT = 64
+MAX_RANK = 16
+MAX_NODES = 1_000_000
+MAX_TENSOR_BYTES = 1 << 36
+MAX_AXIS = 1 << 34
+
+_HEADER = struct.Struct("<4sIQ")  # magic, version, length of the description
+_RECORDS: dict[str, type] = OPS | {
+    record.__name__: record for record in (Sliding, Adaptive, Sampling, Quant, TensorType, Operand)
+}
+_RECORD_NAMES = {record: name for name, record in _RECORDS.items()}
+
+
+def check_limits(graph: Graph) -> None:
+    """Refuse a graph that no file may hold."""
+    _check_node_count(len(graph.nodes))
+    for node in graph.nodes:
+        _check_node(node)
+
+
+def _check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise FormatError(f"the graph has {count:,} nodes; the limit is {MAX_NODES:,}")
+
+
+def _check_node(node: Node) -> None:
+    if node.rank > MAX_RANK:
+        raise FormatError(f"{node.origin} has {node.rank} axes; the limit is {MAX_RANK}")
+    if node.type.nbytes > MAX_TENSOR_BYTES or max(node.type.max_sizes, default=0) > MAX_AXIS:
+        raise FormatError(
+            f"{node.origin} gives {node.type}; the limits are {MAX_TENSOR_BYTES >> 30} GiB for a tensor "
+            f"and {MAX_AXIS:,} cells for an axis"
+        )
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.arrays: list[tuple[int, np.ndarray]] = []
+        self.size = 0
+        self.dims: list[list[Any]] = []
+        self._dim_indices: dict[dims.Symbolic, int] = {}
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [self.value(item) for item in value]
+        if isinstance(value, np.dtype):
+            return {"dtype": value.name}
+        if isinstance(value, np.ndarray):
+            offset, self.size = self.size, align(self.size + value.nbytes, ALIGNMENT)
+            self.arrays.append((offset, value))
+            return {"array": [value.dtype.name, value.shape, offset]}
+        if isinstance(value, dims.Symbolic):
+            return {"dim": self._dim(value)}
+        if is_dataclass(value):
+            return {_RECORD_NAMES[type(value)]: [self.value(getattr(value, field.name)) for field in fields(value)]}
+        return value.item() if isinstance(value, np.generic) else value
+
+    def _dim(self, dim: dims.Symbolic) -> int:
+        if dim not in self._dim_indices:
+            if isinstance(dim, dims.Expression):
+                self.dims.append([dim.operation, self.value(dim.left), self.value(dim.right)])
+            elif isinstance(dim, dims.Symbol):
+                self.dims.append(["symbol", dim.name, dim.low, dim.high])
+            self._dim_indices[dim] = len(self.dims) - 1
+        return self._dim_indices[dim]
+
+
+def encode_graph(graph: Graph) -> bytearray:
+    check_limits(graph)
+    encoder = _Encoder()
+    index = {node: position for position, node in enumerate(graph.nodes)}
+    nodes = [
+        [
+            encoder.value(node.op),
+            [index[source] for source in node.inputs],
+            encoder.value(node.quant),
+            [getattr(node.origin, field.name) for field in fields(Origin)] if node.inputs else [],
+        ]
+        for node in graph.nodes
+    ]
+    description = {"dims": encoder.dims, "nodes": nodes, "outputs": [index[node] for node in graph.outputs]}
+    text = json.dumps(description, separators=(",", ":")).encode()
+    start = align(_HEADER.size + len(text), ALIGNMENT)
+    result = bytearray(start + encoder.size)
+    result[: _HEADER.size + len(text)] = _HEADER.pack(MAGIC, VERSION, len(text)) + text
+    for offset, array in encoder.arrays:
+        np.ndarray(array.shape, array.dtype, result, start + offset)[...] = array
+    return result
+
+
+@cache
+def _field_hints(record: type) -> list[Any]:
+    hints = typing.get_type_hints(record)
+    return [hints[field.name] for field in fields(record)]
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return any(_conforms(value, option) for option in arguments)
+    if origin is typing.Literal:
+        return isinstance(value, str) and value in arguments
+    if origin is tuple:
+        if not isinstance(value, tuple):
+            return False
+        if arguments[-1] is Ellipsis:
+            return all(_conforms(item, arguments[0]) for item in value)
+        return len(value) == len(arguments) and all(map(_conforms, value, arguments))
+    if hint is int:
+        return type(value) is int and abs(value) <= 1 << 63
+    if hint is float:
+        return type(value) is float or _conforms(value, int)
+    return isinstance(hint, typing.ForwardRef) or isinstance(value, origin or hint)
+
+
+class _Decoder:
+    def __init__(self, constants: memoryview) -> None:
+        self.constants = constants
+        self.dims: list[dims.Dim] = []
+
+    def add_dim(self, operation: str, *arguments: Any) -> None:
+        if operation == "symbol":
+            name, low, high = arguments
+            if not (_conforms(tuple(arguments), tuple[str, int, int]) and 0 <= low < high <= MAX_AXIS):
+                raise ValueError("a dynamic dimension has bad bounds")
+            self.dims.append(dims.Symbol(name, low, high))
+        else:
+            left, right = operands = self.value(list(arguments))
+            if not _conforms(operands, tuple[dims.Dim, dims.Dim]):
+                raise ValueError("a dynamic dimension has bad operands")
+            self.dims.append(dims.combine(operation, left, right))
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(self.value(item) for item in value)
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        match tag:
+            case "dtype":
+                return DTYPES[content]
+            case "dim":
+                return _element(self.dims, content)
+            case "array":
+                return self._array(*content)
+        record, values = _RECORDS[tag], self.value(content)
+        if len(values) != len(fields(record)) or not all(map(_conforms, values, _field_hints(record))):
+            raise ValueError(f"{tag} has a field of the wrong type")
+        return record(*values)
+
+    def _array(self, dtype: str, shape: list[int], offset: int) -> np.ndarray:
+        if not all(type(number) is int and number >= 0 for number in (*shape, offset)) or offset % ALIGNMENT:
+            raise ValueError("a constant has a bad shape or offset")
+        array = np.frombuffer(self.constants, DTYPES[dtype], math.prod(shape), offset).reshape(shape)
+        return array.view(np.uint8) != 0 if array.dtype == BOOL else array
+
+    def node(self, earlier: list[Node], op: Any, inputs: list[int], quant: Any, origin: list[str]) -> Node:
+        op, quant = self.value(op), self.value(quant)
+        if not _conforms((op, quant, tuple(origin)), tuple[Op, Quant | None, tuple[str, ...]]):
+            raise ValueError("a node has a field of the wrong type")
+        node = Node(op, [_element(earlier, index) for index in inputs], quant, Origin(*origin))
+        _check_node(node)
+        return node
+
+
+def _element(items: list[Any], index: Any) -> Any:
+    if type(index) is not int or not 0 <= index < len(items):
+        raise ValueError(f"reference {index!r:.20} points at nothing")
+    return items[index]
+
+
+def decode_graph(payload: bytes | bytearray | memoryview) -> Graph:
+    """The graph in `payload`. Its constants are views of `payload`."""
+    view = memoryview(payload).toreadonly()
+    if len(view) < _HEADER.size or view[:4] != MAGIC:
+        raise FormatError("the payload is not a Lowtide graph")
+    _, version, length = _HEADER.unpack_from(view)
+    if version != VERSION:
+        raise FormatError(f"the graph has format version {version}, and this Lowtide reads {VERSION}: upgrade Lowtide")
+    try:
+        description = json.loads(bytes(view[_HEADER.size : _HEADER.size + length]))
+        _check_node_count(len(description["nodes"]) + len(description["dims"]))
+        decoder = _Decoder(view[align(_HEADER.size + length, ALIGNMENT) :])
+        for dim in description["dims"]:
+            decoder.add_dim(*dim)
+        nodes: list[Node] = []
+        for entry in description["nodes"]:
+            nodes.append(decoder.node(nodes, *entry))
+        outputs = tuple(_element(nodes, index) for index in description["outputs"])
+    except (GraphError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise FormatError(f"the graph is damaged: {error!s:.200}") from error
+    return Graph(tuple(node for node in nodes if isinstance(node.op, Input)), outputs)

@@ -1,0 +1,35 @@
+"""The text form of a graph, for people."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from lowtide.ir.graph import Graph, Node
+from lowtide.ir.ops import Constant, Input, Op
+
+
+def _format_value(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_format_value, value))}]"
+    return "-" if value is None else str(value)
+
+
+def format_op(op: Op) -> str:
+    """An operator with the fields that differ from their defaults."""
+    if isinstance(op, Constant):
+        return f"constant {op.data.item()}" if op.data.size == 1 else "constant"
+    if isinstance(op, Input):
+        return f"input {op.label}"
+    values = {field.name: getattr(op, field.name) for field in fields(op)}
+    shown = [field.name for field in fields(op) if str(values[field.name]) != str(field.default)]
+    return " ".join([op.name, *(f"{name}={_format_value(values[name])}" for name in shown)])
+
+
+def format_graph(graph: Graph) -> str:
+    names: dict[Node, str] = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    lines = []
+    for node, name in names.items():
+        operands = f" ({', '.join(names[source] for source in node.inputs)})" if node.inputs else ""
+        comment = f"  # {node.origin}" if node.inputs and node.origin.operator else ""
+        lines.append(f"{name}: {node.type} = {format_op(node.op)}{operands}{comment}")
+    return "\n".join([*lines, f"return {', '.join(names[node] for node in graph.outputs)}"])
