@@ -1,0 +1,1 @@
+"""Graph-to-graph passes. What a target can do arrives as arguments."""

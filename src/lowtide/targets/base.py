@@ -1,0 +1,64 @@
+"""What a target is: a value that says what it runs, how to get round the rest, and how to write its payload."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lowtide.ir.graph import Graph, Node
+from lowtide.ir.rewrite import Rule
+from lowtide.passes.layout import Layout
+from lowtide.passes.lower import Check, Refusal
+
+__all__ = ["Check", "Layout", "Payload", "Refusal", "Target"]
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One compiled partition."""
+
+    backend: str  # the name that the ExecuTorch runtime looks up, such as "XnnpackBackend"
+    data: bytes | bytearray
+    specs: Mapping[str, bytes] = field(default_factory=dict)  # compile specs
+    named_data: Mapping[str, np.ndarray] = field(default_factory=dict)  # constants that the payload refers to by key
+    estimates: Mapping[str, int] = field(default_factory=dict)  # such as "cycles" and "sram_bytes", for the report
+    stand_in: bytes | None = None  # what a freshly compiled program runs where nothing here runs `data`; never saved
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a model runs. A partition goes through `check` and `rules`, then `layout`, `finish` and `emit`.
+
+    A target's package has a function `target(name, precision, **options)` that builds this value.
+    """
+
+    name: str
+
+    check: Check
+    """Nothing for an operation that `emit` can write once it is laid out, otherwise the reason."""
+
+    emit: Callable[[Graph, int], Payload] | None
+    """Compiles a partition, given its number. Each of its outputs is an operation of its own. None: no delegate."""
+
+    rules: Sequence[Rule] = ()
+    """Tried in order on the nodes that `check` refuses."""
+
+    layout: Layout | None = None
+    """The axis order in which a node must have its operands, or None for a node that takes any."""
+
+    finish: Callable[[Graph], Graph] | None = None
+    """The target's own passes over a partition that is laid out. They keep its input and output types."""
+
+    quantizes: Callable[[Node], bool] = lambda node: True
+    """Whether the quantizer may give an operation integer operands. The others stay in float."""
+
+    dynamic: bool = False
+    """Whether a model may have dynamic dimensions at all. `check` judges each node's."""
+
+    falls_back: bool = True
+    """Whether a refused node may run as a stock kernel. Otherwise it is an error."""
+
+    note: str = ""
+    """What the report should say about every program, such as that its results come from a stand-in."""
