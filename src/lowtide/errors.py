@@ -13,6 +13,10 @@ class InputError(LowtideError):
     """An input's count, shape, dtype or values do not suit the program."""
 
 
+class CalibrationError(InputError):
+    """The data to quantize with is missing or unusable."""
+
+
 class FormatError(LowtideError):
     """A file is damaged, foreign, too new or past a limit."""
 

@@ -1,0 +1,109 @@
+"""Builds the quantized graph, once every scale is known."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from lowtide.ir import Graph, Node, Quant, TensorType, build, ops, originating
+from lowtide.ir.types import FLOAT32
+from lowtide.quantize.covariance import Covariance
+from lowtide.quantize.options import Scheme
+from lowtide.quantize.regions import Range, has_constant_weights, is_float_cast, real_operands
+from lowtide.quantize.scales import Scales, quant_for
+from lowtide.quantize.weights import quantize_weights
+
+
+def convert(
+    graph: Graph, integer: Container[Node], scales: Scales, covariances: Mapping[Node, Covariance], scheme: Scheme
+) -> Graph:
+    converter = _Converter(graph, scales, scheme)
+    inputs = tuple(map(converter.add_input, graph.inputs))
+    for node in graph.operations:
+        with originating(node.origin):
+            if node in integer:
+                converter.add_integer(node, covariances.get(node))
+            else:
+                converter.add_float(node)
+    return Graph(inputs, tuple(map(converter.output, graph.outputs)))
+
+
+class _Converter:
+    """Holds each tensor of the float graph in the form that made it, and in the other once a reader asks."""
+
+    def __init__(self, graph: Graph, scales: Scales, scheme: Scheme) -> None:
+        self.graph, self.scales, self.scheme = graph, scales, scheme
+        self.made: dict[Node, Node] = {}
+        self.converted: dict[Node, Node] = {}
+
+    def add_input(self, node: Node) -> Node:
+        assert isinstance(node.op, ops.Input)
+        order = self._boundary_order(node)
+        type = node.type.with_shape(ops.reorder(node.shape, order))
+        quant = self._input_quant(node)
+        if quant and self.scheme.options.integer_io:
+            type = TensorType(type.shape, quant.dtype, quant)
+        placeholder = build.placeholder(node.op.label, type)
+        self.made[node] = build.transpose(placeholder, ops.inverse(order))
+        if quant and not type.quant:
+            # Quantizing first leaves the transpose to the accelerator.
+            self.converted[node] = build.transpose(build.quantize(placeholder, quant), ops.inverse(order))
+        return placeholder
+
+    def add_float(self, node: Node) -> None:
+        self.made[node] = node.with_inputs([self._real(source) for source in node.inputs])
+
+    def add_integer(self, node: Node, covariance: Covariance | None) -> None:
+        quant = self.scales.quants.get(node)
+        shared = quant if node in self.scales.sharing else None
+        operands = {source: self._quantized(source, shared) for source in real_operands(node)}
+        inputs = [operands.get(source) or self._real(source) for source in node.inputs]
+        if has_constant_weights(node):
+            assert quant and inputs[0].quant
+            inputs[1] = quantize_weights(node, inputs[0].quant, quant, covariance, self.scheme)
+        is_free = isinstance(node.op, ops.Clamp) and shared and _saturates_at(shared, node.op)
+        self.made[node] = inputs[0] if is_free else Node(node.op, inputs, quant)
+
+    def output(self, node: Node) -> Node:
+        order = self._boundary_order(node)
+        source = node.inputs[0] if is_float_cast(node) else node
+        result = self.made.get(source, source)
+        if not result.quant:
+            return build.transpose(self._real(node), order)
+        result = build.transpose(result, order)
+        return result if self.scheme.options.integer_io else build.cast(result, node.dtype)
+
+    def _boundary_order(self, node: Node) -> ops.Order:
+        moves = self.scheme.options.channels_last_io and node.rank in (4, 5)
+        return ops.channels_last_order(node.rank) if moves else tuple(range(node.rank))
+
+    def _input_quant(self, node: Node) -> Quant | None:
+        """An input of another float type is measured after its cast to float32."""
+        casts = (user for user in self.graph.users[node] if is_float_cast(user))
+        return self.scales.quants.get(node if node.dtype == FLOAT32 else next(casts, node))
+
+    def _real(self, node: Node) -> Node:
+        made = self.made.get(node, node)
+        if not made.quant:
+            return made
+        if node not in self.converted:
+            self.converted[node] = build.cast(made, node.dtype)
+        return self.converted[node]
+
+    def _quantized(self, node: Node, shared: Quant | None) -> Node:
+        if node.is_constant:
+            values = Range(float(node.data.min(initial=0)), float(node.data.max(initial=0)))
+            return build.quantize(node, shared or quant_for(values, self.scheme))
+        quant = self.scales.quants[node]
+        if is_float_cast(node) and isinstance(node.inputs[0].op, ops.Input):
+            node = node.inputs[0]
+        if self.made[node].quant:
+            return self.made[node]
+        if node not in self.converted:
+            self.converted[node] = build.quantize(self.made[node], quant)
+        return self.converted[node]
+
+
+def _saturates_at(quant: Quant, clamp: ops.Clamp) -> bool:
+    return tuple(quant.quantize(np.array([clamp.low, clamp.high])).tolist()) == quant.limits
