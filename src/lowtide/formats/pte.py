@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -88,6 +88,14 @@ class Program:
         _require(isinstance(value, Tensor), "a value that should be a tensor is not")
         assert isinstance(value, Tensor)
         return value
+
+
+def with_members(values: Sequence[Value], indices: Iterable[int]) -> Iterator[int]:
+    """The indices, and those that the lists among them hold."""
+    for index in indices:
+        yield index
+        if isinstance(value := values[index], List):
+            yield from value.references
 
 
 def write_program(program: Program) -> memoryview:

@@ -18,6 +18,7 @@ class Partition:
     delegated: bool
     reads: tuple[Node, ...]  # the larger graph's node behind each input
     writes: tuple[Node, ...]  # and behind each output
+    members: tuple[Node, ...]  # the larger graph's operations that it computes
 
 
 def with_own_outputs(graph: Graph) -> Graph:
@@ -41,21 +42,22 @@ def partition(graph: Graph, host: Container[Node]) -> list[Partition]:
         ready = max((stage.get(source, 0) for source in node.inputs), default=0)
         stage[node] = ready + (ready % 2 == (node in host))
         members[stage[node]].append(node)
-    needed = set(graph.outputs)
-    needed.update(source for node in stage for source in node.inputs if stage.get(source) != stage[node])
-    return [_extract(members[index], needed, delegated=index % 2 == 1) for index in sorted(members)]
+    crossing = {source for node in stage for source in node.inputs if stage.get(source) != stage[node]}
+    # Partitions keep the model's own inputs and outputs in the model's order.
+    in_order = dict.fromkeys([*graph.inputs, *graph.outputs, *(node for node in stage if node in crossing)])
+    boundary = {node: position for position, node in enumerate(in_order)}
+    return [_extract(members[index], boundary, delegated=index % 2 == 1) for index in sorted(members)]
 
 
-def _extract(members: list[Node], needed: Container[Node], delegated: bool) -> Partition:
-    inside: dict[Node, Node] = {}
-    reads: list[Node] = []
+def _extract(members: list[Node], boundary: dict[Node, int], delegated: bool) -> Partition:
+    sources = {source for node in members for source in node.inputs if not source.is_constant}
+    reads = sorted(sources.difference(members), key=boundary.__getitem__)
+    writes = sorted((node for node in members if node in boundary), key=boundary.__getitem__)
+    inside = {
+        node: node if isinstance(node.op, ops.Input) else build.placeholder(f"tensor{boundary[node]}", node.type)
+        for node in reads
+    }
     for node in members:
-        for source in node.inputs:
-            if source not in inside and not source.is_constant:
-                label = source.op.label if isinstance(source.op, ops.Input) else f"tensor{len(reads)}"
-                inside[source] = build.placeholder(label, source.type)
-                reads.append(source)
         inside[node] = node.with_inputs([inside.get(source, source) for source in node.inputs])
-    writes = tuple(node for node in members if node in needed)
     graph = Graph(tuple(inside[node] for node in reads), tuple(inside[node] for node in writes))
-    return Partition(graph, delegated, tuple(reads), writes)
+    return Partition(graph, delegated, tuple(reads), tuple(writes), tuple(members))

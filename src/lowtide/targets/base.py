@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowtide.ir.graph import Graph, Node
+from lowtide.ir.graph import Graph
 from lowtide.ir.rewrite import Rule
 from lowtide.passes.layout import Layout
 from lowtide.passes.lower import Check, Refusal
+from lowtide.quantize.options import Constraints
 
 __all__ = ["Check", "Layout", "Payload", "Refusal", "Target"]
 
@@ -43,7 +44,7 @@ class Target:
     """Compiles a partition, given its number. Each of its outputs is an operation of its own. None: no delegate."""
 
     rules: Sequence[Rule] = ()
-    """Tried in order on the nodes that `check` refuses."""
+    """Tried in order on the nodes that `check` refuses, unless the user turns rewrites off."""
 
     layout: Layout | None = None
     """The axis order in which a node must have its operands, or None for a node that takes any."""
@@ -51,14 +52,17 @@ class Target:
     finish: Callable[[Graph], Graph] | None = None
     """The target's own passes over a partition that is laid out. They keep its input and output types."""
 
-    quantizes: Callable[[Node], bool] = lambda node: True
-    """Whether the quantizer may give an operation integer operands. The others stay in float."""
+    constraints: Constraints = field(default_factory=Constraints)
+    """What the quantizer must respect."""
+
+    prepare: Callable[[Graph], Graph] | None = None
+    """The target's own passes over the whole graph, after quantizing and before `check`."""
 
     dynamic: bool = False
     """Whether a model may have dynamic dimensions at all. `check` judges each node's."""
 
     falls_back: bool = True
-    """Whether a refused node may run as a stock kernel. Otherwise it is an error."""
+    """Whether a refused node may run as a stock kernel. Otherwise it is an error, and `emit` gets the whole graph."""
 
     note: str = ""
     """What the report should say about every program, such as that its results come from a stand-in."""

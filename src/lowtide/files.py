@@ -1,0 +1,29 @@
+"""Writing a file so that a failure leaves the earlier one whole."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+
+from lowtide.errors import LowtideError
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes | bytearray | memoryview) -> None:
+    """Write beside `path`, then rename. A link is followed, and a device or pipe is written to as it is."""
+    final = Path(os.path.realpath(path))
+    partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            Path(path).write_bytes(data)
+            return
+        try:
+            with partial.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(final)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise LowtideError(f"cannot write {path}: {error.strerror}") from error
