@@ -1,0 +1,6 @@
+"""From PyTorch to the IR. This package imports torch."""
+
+from lowtide.frontend.capture import capture
+from lowtide.frontend.program import Imported, import_program
+
+__all__ = ["Imported", "capture", "import_program"]

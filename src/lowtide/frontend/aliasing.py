@@ -1,0 +1,94 @@
+"""Tensors that share memory and are written in place, on top of nodes that never change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowtide.errors import UnsupportedError
+from lowtide.ir import Node, build, ops
+from lowtide.ir.dims import Dim, static
+
+
+@dataclass(eq=False)
+class View:
+    """How a tensor was derived from `base`, whose node was `seen` at the time."""
+
+    base: Tensor
+    seen: Node
+    derive: Callable[[Node], Node]
+    shares_memory: Callable[[], bool]  # `reshape`, `contiguous` and `to` copy only when they must
+
+
+@dataclass(eq=False)
+class Tensor:
+    node: Node
+    view: View | None = None
+    state: str = ""  # the name of the parameter or buffer that this is
+
+    def read(self) -> Node:
+        """The tensor's present value, after any writes to the memory that it views."""
+        if self.view is None:
+            return self.node
+        for tensor, view in reversed(self._lineage()):
+            if view.seen is not view.base.node and view.shares_memory():
+                tensor.node = view.derive(view.base.node)
+            view.seen = view.base.node
+        return self.node
+
+    def write(self, value: Node) -> None:
+        self.read()
+        target = self
+        while target.view and target.view.shares_memory():
+            view = target.view
+            target.node = value
+            target, value = view.base, write_through(view.derive, view.base.node, value)
+            view.seen = value
+        target.node = value
+        if target.state:
+            raise UnsupportedError(f"it changes {target.state!r}, and a compiled program keeps no state between calls")
+
+    def _lineage(self) -> list[tuple[Tensor, View]]:
+        lineage, tensor = [], self
+        while tensor.view:
+            lineage.append((tensor, tensor.view))
+            tensor = tensor.view.base
+        return lineage
+
+
+def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> Node:
+    """`base` with `value` in the cells that `derive` selects."""
+    probe = build.placeholder("base", base.type)
+    steps = [derive(probe)]
+    while steps[-1].inputs:
+        steps.append(steps[-1].inputs[0])
+    before = [base]
+    for step in reversed(steps[1:-1]):
+        before.append(build.apply(step.op, before[-1], *step.inputs[1:]))
+    for step, whole in zip(steps[:-1], reversed(before), strict=False):
+        match step.op:
+            case ops.Reshape():
+                value = build.reshape(value, whole.shape)
+            case ops.Transpose(order):
+                value = build.transpose(value, ops.inverse(order))
+            case ops.Slice(starts, sizes, strides):
+                (axis,) = (axis for axis, size in enumerate(sizes) if size != whole.shape[axis])
+                value = _placed(whole, value, axis, starts[axis], strides[axis])
+            case _:
+                raise UnsupportedError("it writes into an expanded or overlapping view: clone() the view first")
+    return value
+
+
+def _placed(whole: Node, part: Node, axis: int, start: Dim, step: int) -> Node:
+    length, size = whole.shape[axis], part.shape[axis]
+    if step == 1:
+        head = build.slice_axis(whole, axis, 0, start)
+        tail = build.slice_axis(whole, axis, start + size, length - start - size)
+        return build.concat([head, part, tail], axis)
+    if not (whole.type.is_static and part.type.is_static):
+        raise UnsupportedError("it writes into a strided slice of a tensor with a dynamic shape")
+    sources = np.arange(static(length))
+    sources[static(start) :: step][: static(size)] = static(length) + np.arange(static(size))
+    return build.apply(ops.Take(axis), build.concat([whole, part], axis), build.constant(sources))

@@ -1,0 +1,16 @@
+"""The importers of ATen operators, by family. Importing a family's module fills the table."""
+
+from lowtide.frontend.aten import (  # noqa: F401
+    activations,
+    arithmetic,
+    convolution,
+    creation,
+    movement,
+    normalization,
+    pooling,
+    products,
+    reductions,
+)  # fmt: skip
+from lowtide.frontend.aten.table import IMPORTERS, Declined, Operator, TrainingMode, describe, imports
+
+__all__ = ["IMPORTERS", "Declined", "Operator", "TrainingMode", "describe", "imports"]

@@ -1,0 +1,113 @@
+"""Operators that reduce whole axes."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Literal
+
+from lowtide.frontend.aten.arithmetic import binary, isinf, power, square
+from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, tensor, widened
+from lowtide.frontend.aten.table import imports
+from lowtide.ir import Node, TensorType, build, ops
+from lowtide.ir.dims import product
+from lowtide.ir.types import BOOL, UINT8
+
+Kind = Literal["sum", "mean", "max", "min", "prod"]
+
+
+def _numeric(x: Node) -> Node:
+    return build.cast(x, UINT8) if x.dtype == BOOL else x
+
+
+def reduce(kind: Kind, x: Node, dims: Axes = None, *_: Any, result: TensorType, **__: Any) -> Node:
+    return build.reshape(build.reduce(kind, _numeric(tensor(x, result.dtype)), axes_of(x, dims)), result.shape)
+
+
+imports("sum")(partial(reduce, "sum"))
+imports("mean")(partial(reduce, "mean"))
+imports("prod")(partial(reduce, "prod"))
+imports("amax", "max.default")(partial(reduce, "max"))
+imports("amin", "min.default")(partial(reduce, "min"))
+
+
+def _quantifier(kind: Kind, x: Node, dims: Axes = None, *_: Any, result: TensorType) -> Node:
+    axes = [] if dims == [] else axes_of(x, dims)
+    return build.reshape(build.reduce(kind, build.cast(build.cast(x, BOOL), UINT8), axes), result.shape)
+
+
+imports("any")(partial(_quantifier, "max"))
+imports("all")(partial(_quantifier, "min"))
+
+
+def position(kind: Literal["max", "min"], x: Node, dim: int | None = None, *_: Any, result: TensorType) -> Node:
+    if dim is None or x.rank == 0:
+        x, dim = build.reshape(x, [x.type.size]), 0
+    return build.reshape(build.apply(ops.ArgReduce(kind, axis_of(x, dim)), _numeric(x)), result.shape)
+
+
+def extreme(kind: Literal["max", "min"], x: Node, dim: int, *_: Any, result: list[TensorType]) -> tuple[Node, Node]:
+    return reduce(kind, x, dim, result=result[0]), position(kind, x, dim, result=result[1])
+
+
+imports("argmax")(partial(position, "max"))
+imports("argmin")(partial(position, "min"))
+imports("max.dim")(partial(extreme, "max"))
+imports("min.dim")(partial(extreme, "min"))
+
+
+def moments(x: Node, axes: list[int], correction: float = 0) -> tuple[Node, Node]:
+    """The variance and the mean, in at least float32."""
+    x = widened(x)
+    mean = build.reduce("mean", x, axes)
+    variance = build.reduce("mean", square(build.binary("sub", x, mean)), axes)
+    if correction:
+        count = product(x.shape[axis] for axis in axes)
+        freedom = build.clamp(tensor(binary("sub", tensor(count, x.dtype), correction), x.dtype), 0)
+        variance = build.binary("mul", variance, build.binary("div", tensor(count, x.dtype), freedom))
+    return variance, mean
+
+
+def spread(
+    root: bool,
+    x: Node,
+    dims: Axes = None,
+    unbiased: bool = True,
+    *_: Any,
+    correction: float | None = None,
+    result: Any,
+    **__: Any,
+) -> Node | list[Node]:
+    if isinstance(dims, bool):
+        dims, unbiased = None, dims
+    variance, mean = moments(x, axes_of(x, dims), int(unbiased) if correction is None else correction)
+    deviation = build.unary("sqrt", variance) if root else variance
+    if isinstance(result, TensorType):
+        return build.reshape(deviation, result.shape)
+    return [build.reshape(moment, result[0].shape) for moment in (deviation, mean)]
+
+
+imports("var", "var_mean")(partial(spread, False))
+imports("std", "std_mean")(partial(spread, True))
+
+
+@imports("linalg_vector_norm", "norm")
+def norm(x: Node, order: float | None = 2, dims: Axes = None, *_: Any, result: TensorType, **__: Any) -> Node:
+    axes, x = axes_of(x, dims), widened(x)
+    order = 2 if order is None else order
+    if order == 0:
+        total = build.reduce("sum", build.cast(build.binary("ne", x, 0), x.type.real.dtype), axes)
+    elif math.isinf(order):
+        total = build.reduce("max" if order > 0 else "min", build.unary("abs", x), axes)
+    else:
+        total = power(build.reduce("sum", power(x if order == 2 else build.unary("abs", x), order), axes), 1 / order)
+    return build.reshape(total, result.shape)
+
+
+@imports("logsumexp")
+def logsumexp(x: Node, dims: Axes, *_: Any, result: TensorType) -> Node:
+    axes, x = axes_of(x, dims), widened(x)
+    peak = build.reduce("max", x, axes)
+    peak = build.where(isinf(peak), 0, peak)
+    total = build.reduce("sum", build.unary("exp", build.binary("sub", x, peak)), axes)
+    return build.reshape(build.binary("add", build.unary("log", total), peak), result.shape)

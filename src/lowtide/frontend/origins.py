@@ -1,0 +1,30 @@
+"""Where in the user's model an exported node came from."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+
+from torch import fx
+
+from lowtide.ir import Origin
+
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_IN_TORCH = re.compile(r"[/\\]torch[/\\](nn|ao|fx|export|utils|functional|_\w+)\b")
+
+
+def origin_of(node: fx.Node, operator: str) -> Origin:
+    stack = node.meta.get("nn_module_stack")
+    module = next(reversed(stack.values()))[0] if stack else ""
+    return Origin(operator, module, _source_line(node.meta.get("stack_trace") or ""), node.name)
+
+
+@lru_cache(maxsize=4096)
+def _source_line(stack_trace: str) -> str:
+    """The innermost frame outside PyTorch, if there is one. Folders are left out: they differ between machines."""
+    frames = _FRAME.findall(stack_trace)
+    if not frames:
+        return ""
+    path, line = ([frame for frame in frames if not _IN_TORCH.search(frame[0])] or frames)[-1]
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return "" if name.startswith("<eval_with_key>") else f"{name}:{line}"
