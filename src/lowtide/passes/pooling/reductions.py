@@ -1,0 +1,89 @@
+"""Rewrites of reductions over whole axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from lowtide.ir import build, ops
+from lowtide.ir.dims import product, static
+from lowtide.ir.graph import Node
+from lowtide.ir.types import INT32, Quant
+from lowtide.ir.windows import Sliding
+from lowtide.passes.pooling.limits import PoolLimits
+from lowtide.passes.pooling.movement import scaled, span_of, split_axis
+
+
+def _reduction(node: Node) -> tuple[ops.Reduce, Node]:
+    assert isinstance(node.op, ops.Reduce)
+    return node.op, node.inputs[0]
+
+
+def _grouped(x: Node, axes: tuple[int, ...]) -> Node:
+    """Three axes: those before the first of `axes`, all of `axes`, and the others."""
+    before, others = list(range(axes[0])), [axis for axis in range(axes[0], x.rank) if axis not in axes]
+    groups = (before, list(axes), others)
+    moved = build.transpose(x, [axis for group in groups for axis in group])
+    return build.reshape(moved, [product(ops.reorder(x.shape, group)) for group in groups])
+
+
+def reduction_as_pool(node: Node, limits: PoolLimits) -> Node | None:
+    """A maximum or a mean of whole axes is a pool with one window."""
+    op, x = _reduction(node)
+    if op.kind not in ("max", "mean") or not x.type.real.is_float:
+        return None
+    if not all(isinstance(x.shape[axis], int) for axis in op.axes) or 0 in x.shape:
+        return None
+    windows = {axis: Sliding(static(x.shape[axis])) for axis in op.axes}
+    return build.pool("max" if op.kind == "max" else "average", x, windows, quant=node.quant)
+
+
+def _negated(x: Node) -> Node:
+    """Mirroring the zero point as well keeps every quantized value exact."""
+    quant = x.quant and replace(x.quant, zero_point=sum(x.quant.limits) - x.quant.zero_point)
+    return build.unary("neg", x, quant=x.quant if x.dtype.itemsize > 1 else quant)
+
+
+def negated_maximum(node: Node, limits: PoolLimits) -> Node | None:
+    op, x = _reduction(node)
+    if op.kind != "min" or not x.type.real.is_float:
+        return None
+    return scaled(_negated(build.reduce("max", _negated(x), op.axes)), 1, node.quant)
+
+
+def sum_from_mean(node: Node, limits: PoolLimits) -> Node | None:
+    op, x = _reduction(node)
+    cells = product(ops.reorder(x.shape, op.axes))
+    if op.kind != "sum" or not x.type.real.is_float or not isinstance(cells, int) or cells == 0:
+        return None
+    mean = build.reduce("mean", x, op.axes, node.quant and replace(node.quant, scales=(node.quant.scale / cells,)))
+    if x.dtype.itemsize == 2 and not x.quant and cells > 1 << 15:  # the count itself may not fit 16 bits
+        return scaled(scaled(mean, 1 << 8, None), cells / (1 << 8), node.quant)
+    return scaled(mean, cells, node.quant)
+
+
+def reduce_as_image(node: Node, limits: PoolLimits) -> Node | None:
+    """Make the reduced axes the W of an image whose channels are the axes after them."""
+    op, x = _reduction(node)
+    cells = _grouped(x, op.axes)
+    outer, length, inner = cells.shape
+    image = build.reshape(build.transpose(cells, (0, 2, 1)), (outer, inner, 1, length))
+    return build.reshape(build.apply(ops.Reduce(op.kind, (2, 3)), image, quant=node.quant), node.shape)
+
+
+def partial_sums(node: Node, limits: PoolLimits) -> Node | None:
+    """Sum equal parts into 32 bits, and sum those. Their scale is as fine as the second sum leaves room for."""
+    op, x = _reduction(node)
+    cells = _grouped(x, op.axes)
+    length = cells.shape[1]
+    if op.kind == "prod" or not isinstance(length, int) or not x.quant or x.dtype == INT32:
+        return None
+    fewest = -(-length // limits.max_reduction)
+    parts = next((count for count in range(fewest, 4 * fewest) if length % count == 0), fewest)
+    part = -(-length // parts)
+    rows = split_axis(span_of(cells, 1, 0, parts * part), 1, part)
+    low, high = x.quant.limits
+    scale = x.quant.scale * 2 ** max(math.ceil(math.log2((high - low) * parts * part)) - 29, 0)
+    wide = Quant(INT32, (scale,))
+    total = build.reduce("sum", build.reduce("sum", rows, [2], wide), [1], wide)
+    return build.reshape(scaled(total, 1 / length if op.kind == "mean" else 1, node.quant), node.shape)
