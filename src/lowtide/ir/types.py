@@ -62,6 +62,10 @@ class Quant:
     def dequantize(self, stored: np.ndarray) -> np.ndarray:
         return np.asarray((stored.astype(np.float32) - self.zero_point) * self.scale_array(stored.ndim))
 
+    def saturates_at(self, low: float, high: float) -> bool:
+        """Whether quantizing already limits values to these bounds, so that a clamp to them is free."""
+        return tuple(self.quantize(np.array([low, high])).tolist()) == self.limits
+
     def along(self, axis: int) -> Quant:
         return replace(self, axis=axis)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 
-import numpy as np
-
 from lowtide.ir import Graph, Node, Quant, TensorType, build, ops, originating
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.covariance import Covariance
@@ -62,7 +60,7 @@ class _Converter:
         if has_constant_weights(node):
             assert quant and inputs[0].quant
             inputs[1] = quantize_weights(node, inputs[0].quant, quant, covariance, self.scheme)
-        is_free = isinstance(node.op, ops.Clamp) and shared and _saturates_at(shared, node.op)
+        is_free = isinstance(node.op, ops.Clamp) and shared and shared.saturates_at(node.op.low, node.op.high)
         self.made[node] = inputs[0] if is_free else Node(node.op, inputs, quant)
 
     def output(self, node: Node) -> Node:
@@ -103,7 +101,3 @@ class _Converter:
         if node not in self.converted:
             self.converted[node] = build.quantize(self.made[node], quant)
         return self.converted[node]
-
-
-def _saturates_at(quant: Quant, clamp: ops.Clamp) -> bool:
-    return tuple(quant.quantize(np.array([clamp.low, clamp.high])).tolist()) == quant.limits

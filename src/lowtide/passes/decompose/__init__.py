@@ -1,0 +1,42 @@
+"""Rules that express an operator through simpler ones. A target lists those that it needs.
+
+A rule that takes a limit is bound to the target's with `functools.partial`.
+"""
+
+from lowtide.passes.decompose.arithmetic import (
+    division_as_reciprocal,
+    expand_activation,
+    expand_division,
+    expand_power,
+    expand_prelu,
+    normalize_by_parts,
+    softmax_by_parts,
+    softmax_on_last_axis,
+)
+from lowtide.passes.decompose.movement import (
+    broadcast_as_concat,
+    narrow_concat,
+    pad_as_concat,
+    resize_by_axis,
+    take_as_product,
+    take_as_slices,
+    unit_step_slices,
+)
+from lowtide.passes.decompose.products import (
+    conv1d_as_2d,
+    conv3d_as_2d,
+    linear_as_conv,
+    linear_as_matmul,
+    matmul_as_batch,
+    split_groups,
+)
+from lowtide.passes.decompose.quantized import separate_requantization, through_float
+from lowtide.passes.decompose.ranks import lower_axis_rank, lower_elementwise_rank, lower_transpose_rank
+
+__all__ = [
+    "broadcast_as_concat", "conv1d_as_2d", "conv3d_as_2d", "division_as_reciprocal", "expand_activation",
+    "expand_division", "expand_power", "expand_prelu", "linear_as_conv", "linear_as_matmul", "lower_axis_rank",
+    "lower_elementwise_rank", "lower_transpose_rank", "matmul_as_batch", "narrow_concat", "normalize_by_parts",
+    "pad_as_concat", "resize_by_axis", "separate_requantization", "softmax_by_parts", "softmax_on_last_axis",
+    "split_groups", "take_as_product", "take_as_slices", "through_float", "unit_step_slices",
+]  # fmt: skip
