@@ -1,5 +1,35 @@
 """Lowtide compiles a PyTorch model to an ExecuTorch `.pte` file for a CPU or an edge accelerator, and runs it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from lowtide.errors import LowtideError
 
-__all__ = ["LowtideError"]
+if TYPE_CHECKING:
+    from lowtide.compiler import compile
+    from lowtide.program import Program
+    from lowtide.quantize.options import Quantization
+    from lowtide.report import Report
+    from lowtide.runtime.model import Model, load
+
+__all__ = ["LowtideError", "Model", "Program", "Quantization", "Report", "compile", "load"]
+
+# Each is imported when it is first used, so that `import lowtide` is immediate.
+_HOMES = {
+    "compile": "compiler",
+    "load": "runtime.model",
+    "Model": "runtime.model",
+    "Program": "program",
+    "Quantization": "quantize.options",
+    "Report": "report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,6 +14,13 @@ def _format_value(value: object) -> str:
     return "-" if value is None else str(value)
 
 
+def op_label(op: Op) -> str:
+    """A word or two for an operator, such as "max pool" or "sigmoid"."""
+    if kind := getattr(op, "kind", None):
+        return f"{kind} {op.name}"
+    return str(getattr(op, "function", None) or getattr(op, "operator", op.name))
+
+
 def format_op(op: Op) -> str:
     """An operator with the fields that differ from their defaults."""
     if isinstance(op, Constant):

@@ -14,6 +14,9 @@ from lowtide.ir.types import TensorType
 Runner: TypeAlias = Callable[..., list[np.ndarray]]
 """Takes C-contiguous arrays of exactly the input types, and returns new arrays. Many threads may call it at once."""
 
+CPU_BACKEND = "LowtideCpuBackend"
+STOCK_BACKENDS = {"XnnpackBackend"}
+
 # Each module has a function `open_delegate(delegate: Delegate) -> Runner`.
 RUNNERS = {
     "OpenvinoBackend": "lowtide.runtime.openvino",

@@ -9,11 +9,17 @@ import numpy as np
 
 from lowtide.ir.graph import Graph
 from lowtide.ir.rewrite import Rule
+from lowtide.ir.text import op_label
 from lowtide.passes.layout import Layout
 from lowtide.passes.lower import Check, Refusal
 from lowtide.quantize.options import Constraints
 
-__all__ = ["Check", "Layout", "Payload", "Refusal", "Target"]
+__all__ = ["Check", "Layout", "Payload", "Refusal", "Target", "lacks"]
+
+
+def lacks(subject: str, node: Node) -> Refusal:
+    """The refusal of an operator that a target does not have at all."""
+    return Refusal(f"{subject} has no {op_label(node.op)} operator", "express the layer with other operators")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,109 @@
+"""The payload of ExecuTorch's XNNPACK delegate: a short header and a flatbuffer. Constants are named data."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from lowtide.formats import flat
+from lowtide.formats.flat import F32, I16, I32, U32, U64, Table, Union, Vector
+
+NO_VALUE = 0xFFFF_FFFF
+MAX_RANK = 6
+MAX_EXTERNALS = 4096
+EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
+ALIGN_CORNERS = 0x08
+KEEP_DIMS = 0x40
+
+DATATYPES = {"float32": 1, "float16": 2, "int8": 3, "uint8": 4, "int32": 5, "bfloat16": 14}
+PER_CHANNEL_DATATYPES = {"int8": 6, "int32": 7}
+
+
+def _numbers(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), U32)
+
+
+_TAIL = _numbers("a output flags")
+_UNARY = Table(**_TAIL)
+_BINARY = Table(**_numbers("a b output flags"))
+_WITH_ALPHA = Table(alpha=F32, **_TAIL)
+_CONCAT = Table(**_numbers("axis a b c d output flags e"))
+_WINDOW = _numbers("top right bottom left size_y size_x stride_y stride_x dilation_y dilation_x")
+_POOL = Table(**_WINDOW, **_TAIL)
+_CONV = Table(**_WINDOW, **_numbers("group_inputs group_outputs groups adjust_y adjust_x a b c output flags"))
+
+# In every node, `a` to `e` are the operands.
+_NODE = Union(
+    Add=_BINARY,
+    FullyConnected=Table(**_numbers("a b c output flags")),
+    Softmax=_UNARY,
+    Sigmoid=_UNARY,
+    Transpose=Table(rank=U32, order=Vector(U32), **_TAIL),
+    Clamp=_UNARY,
+    Conv=_CONV,
+    Divide=_BINARY,
+    ResizeBilinear=Table(height=U32, width=U32, **_TAIL),
+    Pad=Table(before=Vector(U32), after=Vector(U32), value=F32, **_TAIL),
+    AveragePool=_POOL,
+    Minimum=_BINARY,
+    DepthwiseConv=None,
+    MaxPool=_POOL,
+    Multiply=_BINARY,
+    Subtract=_BINARY,
+    Floor=_UNARY,
+    Convert=_UNARY,
+    GlobalAveragePool=_UNARY,
+    Reshape=Table(rank=U32, shape=Vector(U32), **_TAIL),
+    ArgMaxPool=None,
+    SquareRoot=_UNARY,
+    Ceiling=_UNARY,
+    Hardswish=_UNARY,
+    LeakyRelu=_WITH_ALPHA,
+    Maximum=_BINARY,
+    Negate=_UNARY,
+    Square=None,
+    Elu=_WITH_ALPHA,
+    Abs=_UNARY,
+    Prelu=_BINARY,
+    Concat2=_CONCAT,
+    Concat3=_CONCAT,
+    Concat4=_CONCAT,
+    Slice=Table(rank=U32, starts=Vector(U32), sizes=Vector(U32), **_TAIL),
+    Attention=None,
+    BatchMatMul=_BINARY,
+    Concat5=_CONCAT,
+    TransposedConv=None,
+    ReciprocalSquareRoot=_UNARY,
+    Log=_UNARY,
+    Gelu=_UNARY,
+    Tanh=_UNARY,
+    Exp=_UNARY,
+    Sin=_UNARY,
+    Copy=_UNARY,
+    Cos=_UNARY,
+)
+_TENSOR = Table(datatype=I16, rank=U32, sizes=Vector(U32), **_numbers("constant external flags id"))
+_QUANT = Union(PerChannel=Table(scales=Vector(F32), axis=I32), PerTensor=Table(scale=F32, zero_point=I32))
+GRAPH = Table(
+    version=str,
+    nodes=Vector(Table(node=_NODE, debug_handle=None, clamp=Table(low=F32, high=F32))),
+    values=Vector(Table(value=Union(Tensor=_TENSOR, Quantized=Table(tensor=_TENSOR, quant=_QUANT)))),
+    externals=U32,
+    inputs=Vector(U32),
+    outputs=Vector(U32),
+    constant_buffers=None,
+    buffer_sizes=None,
+    constants=Vector(Table(offset=U64, size=U64, key=str)),
+)
+
+_HEADER = struct.Struct("<4x4sHIIIQ2x")  # magic, its length, then the flatbuffer's and the constants' offset and size
+
+
+def write_payload(graph: flat.Record, constants: Sequence[tuple[str, int]]) -> bytes:
+    """`constants` are the keys and sizes of named data. Values refer to them by position, counted from 1."""
+    named = [{"offset": 2**64 - 1, "size": size, "key": key} for key, size in constants]
+    body = flat.write(GRAPH, {"version": "0", "constants": [{}, *named], **graph}, b"XN01")
+    padding = bytes(-len(body) % 16)
+    end = _HEADER.size + len(body) + len(padding)
+    return _HEADER.pack(b"XH00", _HEADER.size - 2, _HEADER.size, len(body), end, 0) + body + padding

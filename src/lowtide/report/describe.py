@@ -1,0 +1,103 @@
+"""Gathering the report's data from the compiler's stages."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lowtide.formats import pte
+from lowtide.ir import Graph, Node, Origin
+from lowtide.ir.memory import Lifetime, plan_memory
+from lowtide.ir.signature import Signature
+from lowtide.ir.text import format_op, op_label
+from lowtide.report.text import Data
+
+if TYPE_CHECKING:
+    from lowtide.targets.base import Payload
+    from lowtide.targets.placement import Placement
+
+
+def _origin(origin: Origin) -> Data:
+    return {"operator": origin.operator, "module": origin.module, "source": origin.source}
+
+
+def _tensors(names: Sequence[str], nodes: Sequence[Node]) -> list[Data]:
+    return [
+        {
+            "name": name,
+            "type": str(node.type),
+            "scale": float(node.quant.scale) if node.quant else None,
+            "zero_point": int(node.quant.zero_point) if node.quant else None,
+        }
+        for name, node in zip(names, nodes, strict=True)
+    ]
+
+
+def _activation_bytes(graph: Graph) -> int:
+    """The arena that the graph's tensors would need if nothing were fused."""
+    steps = {node: step for step, node in enumerate(graph.nodes) if not node.is_constant}
+    last = {node: steps[graph.users[node][-1]] if graph.users[node] else step for node, step in steps.items()}
+    last |= dict.fromkeys(graph.outputs, len(graph.nodes))
+    return plan_memory([Lifetime(node.type.nbytes, step, last[node]) for node, step in steps.items()])[1]
+
+
+def _total_estimates(payloads: Sequence[Payload]) -> dict[str, int]:
+    """Partitions run one after another, so they share their working memory and add up in all else."""
+    totals: dict[str, int] = {}
+    for payload in payloads:
+        for key, value in payload.estimates.items():
+            combine = max if "sram" in key or "scratch" in key else sum
+            totals[key] = combine([totals.get(key, 0), int(value)])
+    return totals
+
+
+def describe(
+    placement: Placement, signature: Signature, precision: str, payloads: Sequence[Payload], program: pte.Program
+) -> Data:
+    graph = placement.graph
+    delegated = [part for part in placement.partitions if part.delegated]
+    numbers = {node: number for number, part in enumerate(delegated) for node in part.members}
+    positions = {node: position for position, node in enumerate([*graph.inputs, *graph.operations])}
+    return {
+        "target": placement.target.name,
+        "precision": precision,
+        "note": placement.target.note,
+        "inputs": _tensors(signature.input_names, graph.inputs),
+        "outputs": _tensors(signature.output_names, graph.outputs),
+        "partitions": [
+            {
+                "backend": payload.backend,
+                "operations": len(part.members),
+                "payload_bytes": len(payload.data) + sum(array.nbytes for array in payload.named_data.values()),
+                "estimates": _total_estimates([payload]),
+            }
+            for part, payload in zip(delegated, payloads, strict=True)
+        ],
+        "host_kernels": dict(Counter(call.operator for call in program.calls if isinstance(call, pte.KernelCall))),
+        "fallbacks": [
+            _origin(node.origin) | {"limit": refusal.limit, "remedy": refusal.remedy, "node": positions[node]}
+            for node, refusal in placement.fallbacks.items()
+        ],
+        "rewrites": [
+            _origin(rewrite.origin) | {"limit": rewrite.obstacle.limit, "rules": list(rewrite.rules)}
+            for rewrite in placement.rewrites
+        ],
+        "memory": {
+            "weight_bytes": sum(node.type.nbytes for node in graph.nodes if node.is_constant),
+            "activation_bytes": _activation_bytes(graph),
+            "arena_bytes": program.arena_bytes,
+        },
+        "estimates": _total_estimates(payloads),
+        "graph": [
+            _origin(node.origin)
+            | {
+                "op": op_label(node.op),
+                "detail": format_op(node.op)[:200],
+                "type": str(node.type),
+                "inputs": [positions[source] for source in dict.fromkeys(node.inputs) if source in positions],
+                "partition": numbers.get(node),
+            }
+            for node in positions
+        ],
+    }

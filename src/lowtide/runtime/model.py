@@ -1,0 +1,118 @@
+"""A loaded program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lowtide.errors import FormatError, InputError, LowtideError
+from lowtide.formats import container, pte
+from lowtide.ir.signature import TENSOR
+from lowtide.ir.types import TensorType
+from lowtide.report import Report
+from lowtide.runtime.delegate import CPU_BACKEND, STOCK_BACKENDS, Runner
+from lowtide.runtime.inputs import prepare
+from lowtide.runtime.manifest import read_manifest
+from lowtide.runtime.steps import open_steps
+from lowtide.runtime.stock import open_stock
+
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+
+class Model:
+    """Call it as the PyTorch model is called, with NumPy arrays or torch tensors. It returns new NumPy arrays."""
+
+    def __init__(self, file: memoryview, threads: int | None = None, stand_ins: Sequence[bytes | None] = ()) -> None:
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise LowtideError(f"threads must be a positive integer or None, not {threads!r}")
+        program = pte.read_program(file)
+        self._manifest = read_manifest(program)
+        self._unopened: tuple[memoryview, pte.Program] | None = (file, program)
+        self._threads, self._stand_ins = threads, stand_ins
+        self._returns_tensor = self._manifest.signature.result == TENSOR
+        self._checked_run: Runner | None = None  # a runner that checks its inputs itself
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return {spec.label: spec.type for spec in self._manifest.inputs}
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return dict(zip(self._manifest.signature.output_names, self._manifest.outputs, strict=True))
+
+    @cached_property
+    def report(self) -> Report:
+        return self._manifest.report
+
+    @cached_property
+    def _runner(self) -> Runner:
+        assert self._unopened
+        file, program = self._unopened
+        delegates = [call for call in program.calls if isinstance(call, pte.DelegateCall)]
+        backends = {call.backend for call in delegates}
+        if backends == {CPU_BACKEND} and len(program.calls) == 1:
+            from lowtide.runtime.cpu import CpuModel
+
+            self._checked_run = CpuModel(delegates[0].data, self._threads, key=container.stated_checksum(file)).run
+            return self._checked_run
+        if backends <= STOCK_BACKENDS:
+            return open_stock(file, self._threads)
+        return open_steps(program, self._stand_ins, self._threads)
+
+    def run(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The outputs as a flat list, in the order of `outputs`."""
+        return self._runner(*prepare(self._manifest.signature.flatten(args, kwargs), self._manifest.inputs))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = None
+        if self._checked_run and not kwargs:
+            try:  # noqa: SIM105  (`suppress` would cost more than a small kernel does)
+                results = self._checked_run(*args)
+            except InputError:
+                pass
+        if results is None:
+            results = self.run(*args, **kwargs)
+        return results[0] if self._returns_tensor else self._manifest.signature.unflatten(results)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {type}" for name, type in self.inputs.items())
+        return f"<{type(self).__name__} ({inputs}) -> {', '.join(map(str, self._manifest.outputs))}>"
+
+
+def read_file(source: Source) -> memoryview:
+    """A verified copy, so that nothing that happens to the source later can matter."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        file = container.allocate(len(source))
+        file[:] = source
+    elif not isinstance(source, str | os.PathLike):
+        raise LowtideError(f"expected the path or the bytes of a .pte file, and got a {type(source).__name__}")
+    else:
+        try:
+            with Path(source).open("rb") as stream:
+                size = os.fstat(stream.fileno()).st_size
+                container.check_header(stream.peek(container.HEADER_SIZE), size)
+                file = container.allocate(size)
+                stream.readinto(file)
+        except OSError as error:
+            raise LowtideError(f"cannot read {source}: {error.strerror}") from error
+    container.verify(file)
+    return file.toreadonly()
+
+
+def read_report(source: Source) -> Report:
+    """A file's report. Nothing is generated or run, so no vendor's package is needed."""
+    return Model(read_file(source)).report
+
+
+def load(source: Source, threads: int | None = None) -> Model:
+    """Open a `.pte` file that Lowtide wrote, given its path or its bytes. By default it runs on every core."""
+    try:
+        model = Model(read_file(source), threads)
+        model._runner  # noqa: B018  (opened now, so that the first call is as quick as the others)
+    except FormatError as error:
+        raise FormatError(f"{source}: {error}") if isinstance(source, str | os.PathLike) else error from None
+    model._unopened = None  # the runner keeps what it needs of the file
+    return model

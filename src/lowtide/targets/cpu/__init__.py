@@ -1,0 +1,30 @@
+"""The `cpu` target. Its payload is the graph itself: machine code is generated when the file is loaded."""
+
+from __future__ import annotations
+
+from lowtide.ir import ops
+from lowtide.ir.graph import Graph, Node
+from lowtide.ir.serialize import encode_graph
+from lowtide.ir.types import FLOAT64
+from lowtide.runtime.delegate import CPU_BACKEND
+from lowtide.targets.base import Payload, Refusal, Target
+from lowtide.targets.portable.foreign import STOCK_KERNELS
+
+
+def check(node: Node) -> Refusal | None:
+    if isinstance(node.op, ops.Foreign):
+        remedy = "express it with other operators"
+        if node.op.operator in STOCK_KERNELS:
+            remedy += ", or compile for xnnpack or portable, where it runs as a stock kernel"
+        return Refusal("Lowtide has no kernel for this operator", remedy)
+    if any(tensor.dtype == FLOAT64 for tensor in (node, *node.inputs)):
+        return Refusal("there are no float64 kernels", "convert the model and its inputs with .float()")
+    return None
+
+
+def emit(graph: Graph, number: int) -> Payload:
+    return Payload(CPU_BACKEND, encode_graph(graph))
+
+
+def target(name: str, precision: str) -> Target:
+    return Target(name, check, emit, dynamic=True, falls_back=False)

@@ -1,0 +1,189 @@
+"""Each operator in OpenVINO's opset. An entry takes the node, its op and the operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lowtide.ir import Adaptive, Node, ops
+from lowtide.ir.types import BFLOAT16, BOOL, FLOATS, DType
+from lowtide.passes.pooling.geometry import active_windows, counts_padding, spatial_windows
+from lowtide.runtime.openvino import import_openvino
+
+ov = import_openvino()
+opset = ov.opset15
+
+
+def element_type(dtype: DType) -> Any:
+    return ov.Type.bf16 if dtype == BFLOAT16 else ov.Type(dtype)
+
+
+def _integers(values: Any) -> Any:
+    return opset.constant(np.array(values, np.int64))
+
+
+UNARY: dict[str, Callable[[Any], Any]] = {
+    **{
+        name: getattr(opset, name)
+        for name in ["abs", "cos", "erf", "exp", "floor", "log", "mish", "sigmoid", "sign", "sin", "softplus", "sqrt", "tanh"]
+    },
+    "ceil": opset.ceiling,
+    "gelu": lambda x: opset.gelu(x, "ERF"),
+    "gelu_tanh": lambda x: opset.gelu(x, "TANH"),
+    "hardsigmoid": opset.hsigmoid,
+    "hardswish": opset.hswish,
+    "neg": opset.negative,
+    "not": opset.bitwise_not,
+    "round": lambda x: opset.round(x, "half_to_even"),
+    "rsqrt": lambda x: opset.divide(np.float32(1), opset.sqrt(x)),
+    "silu": opset.swish,
+}
+BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "add": opset.add,
+    "sub": opset.subtract,
+    "mul": opset.multiply,
+    "div": opset.divide,
+    "pow": opset.power,
+    "maximum": opset.maximum,
+    "minimum": opset.minimum,
+    "eq": opset.equal,
+    "ne": opset.not_equal,
+    "lt": opset.less,
+    "le": opset.less_equal,
+    "gt": opset.greater,
+    "ge": opset.greater_equal,
+    "and": opset.bitwise_and,
+    "or": opset.bitwise_or,
+    "xor": opset.bitwise_xor,
+}
+_LOGICAL = {"not": opset.logical_not, "and": opset.logical_and, "or": opset.logical_or, "xor": opset.logical_xor}
+
+
+def _unary(node: Node, op: ops.Unary, x: Any) -> Any:
+    if op.function == "leaky_relu":
+        return opset.prelu(x, np.array([op.alpha], np.float32))
+    if op.function == "elu":
+        return opset.elu(x, op.alpha)
+    return (_LOGICAL if node.dtype == BOOL else UNARY)[op.function](x)
+
+
+def _binary(node: Node, op: ops.Binary, a: Any, b: Any) -> Any:
+    return (_LOGICAL if node.dtype == BOOL and op.function in _LOGICAL else BINARY)[op.function](a, b)
+
+
+def _clamp(node: Node, op: ops.Clamp, x: Any) -> Any:
+    if (op.low, op.high) == (0, math.inf):
+        return opset.relu(x)
+    if math.isinf(op.low) or math.isinf(op.high):  # an attribute cannot be infinite in the exported model
+        x = opset.maximum(x, np.float32(op.low))
+        return x if op.high == math.inf else opset.minimum(x, np.float32(op.high))
+    return opset.clamp(x, op.low, op.high)
+
+
+def _cast(node: Node, op: ops.Cast, x: Any) -> Any:
+    if op.dtype == BOOL:
+        return opset.not_equal(opset.convert(x, ov.Type.f32), np.float32(0))
+    wanted = ov.Type.f32 if op.dtype in FLOATS else element_type(op.dtype)
+    return x if x.get_element_type() == wanted else opset.convert(x, wanted)
+
+
+def _slice(node: Node, op: ops.Slice, x: Any) -> Any:
+    ends = np.array(op.starts) + np.array(op.sizes) * op.steps
+    ends[ends < 0] = np.iinfo(np.int32).min  # -1 would mean the last cell
+    return opset.slice(x, _integers(op.starts), _integers(ends), _integers(op.steps))
+
+
+def _pad(node: Node, op: ops.Pad, x: Any) -> Any:
+    before, after = map(_integers, zip(*op.pads, strict=True))
+    value = np.array(op.value, np.float32 if node.type.real.is_float else node.dtype)
+    if node.quant:
+        value = node.quant.dequantize(node.quant.quantize(value))
+    return opset.pad(x, before, after, "constant", opset.constant(value))
+
+
+def _pool(node: Node, op: ops.Pool | ops.PoolIndices, x: Any) -> Any:
+    is_average = isinstance(op, ops.Pool) and op.kind == "average"
+    result = int(isinstance(op, ops.PoolIndices))
+    if any(isinstance(window, Adaptive) for window in active_windows(node).values()):
+        sizes = _integers(node.shape[2:])
+        return opset.adaptive_avg_pool(x, sizes) if is_average else opset.adaptive_max_pool(x, sizes).output(result)
+    size, stride, dilation, before, after = zip(
+        *((w.size, w.stride, w.dilation, *w.pad) for w in spatial_windows(node)), strict=True
+    )
+    if is_average:
+        return opset.avg_pool(x, stride, before, after, size, exclude_pad=not counts_padding(node))
+    return opset.max_pool(x, stride, dilation, before, after, size, axis=2).output(result)
+
+
+def _conv(node: Node, op: ops.Conv, x: Any, weight: Any, bias: Any = None) -> Any:
+    stride, before, after, dilation = zip(*((w.stride, *w.pad, w.dilation) for w in op.windows), strict=True)
+    if op.groups == 1:
+        result = opset.convolution(x, weight, stride, before, after, dilation)
+    else:
+        grouped = opset.reshape(weight, _integers([op.groups, -1, *node.inputs[1].shape[1:]]), False)
+        result = opset.group_convolution(x, grouped, stride, before, after, dilation)
+    per_channel = _integers(ops.replaced((1,) * node.rank, 1, -1))
+    return result if bias is None else opset.add(result, opset.reshape(bias, per_channel, False))
+
+
+def _linear(node: Node, op: ops.Linear, x: Any, weight: Any, bias: Any = None) -> Any:
+    result = opset.matmul(x, weight, False, True)
+    return result if bias is None else opset.add(result, bias)
+
+
+def _arg_reduce(node: Node, op: ops.ArgReduce, x: Any) -> Any:
+    return opset.topk(x, _integers(1), op.axis, op.kind, "value", "i64", stable=True).output(1)
+
+
+def _softmax(node: Node, op: ops.Softmax, x: Any) -> Any:
+    return (opset.log_softmax if op.log else opset.softmax)(x, op.axis)
+
+
+def _scatter(node: Node, op: ops.Scatter, x: Any, indices: Any) -> Any:
+    zeros = opset.broadcast(opset.constant(0, x.get_element_type()), _integers(node.shape))
+    return opset.scatter_elements_update(zeros, indices, x, _integers(op.axis))
+
+
+def _resize(node: Node, op: ops.Resize, x: Any) -> Any:
+    """By gathering, since Interpolate rounds its coordinates differently from PyTorch."""
+    for axis, sampling in enumerate(op.samplings):
+        if sampling:
+            low, high, weight = sampling.sources(node.inputs[0].type.sizes[axis])
+            near = opset.gather(x, _integers(low), _integers(axis))
+            if not sampling.mode.startswith("nearest"):
+                weight = ops.along(weight, axis, node.rank)
+                far = opset.gather(x, _integers(high), _integers(axis))
+                near = opset.add(opset.multiply(near, 1 - weight), opset.multiply(far, weight))
+            x = near
+    return x
+
+
+OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
+    ops.Unary: _unary,
+    ops.Binary: _binary,
+    ops.Clamp: _clamp,
+    ops.Cast: _cast,
+    ops.Where: lambda node, op, *operands: opset.select(*operands),
+    ops.Reshape: lambda node, op, x: opset.reshape(x, _integers(op.shape), False),
+    ops.Transpose: lambda node, op, x: opset.transpose(x, _integers(op.order)),
+    ops.Slice: _slice,
+    ops.Pad: _pad,
+    ops.Concat: lambda node, op, *parts: opset.concat(list(parts), op.axis),
+    ops.Broadcast: lambda node, op, x: opset.broadcast(x, _integers(op.shape)),
+    ops.Take: lambda node, op, x, indices: opset.gather(x, indices, _integers(op.axis)),
+    ops.Gather: lambda node, op, x, indices: opset.gather_elements(x, indices, op.axis),
+    ops.Scatter: _scatter,
+    ops.Pool: _pool,
+    ops.PoolIndices: _pool,
+    ops.Resize: _resize,
+    ops.Conv: _conv,
+    ops.Linear: _linear,
+    ops.MatMul: lambda node, op, a, b: opset.matmul(a, b, False, False),
+    ops.Reduce: lambda node, op, x: getattr(opset, f"reduce_{op.kind}")(x, _integers(op.axes), True),
+    ops.ArgReduce: _arg_reduce,
+    ops.Softmax: _softmax,
+    ops.Normalize: lambda node, op, x: opset.mvn(x, _integers(op.axes), True, op.epsilon, "inside_sqrt"),
+}

@@ -1,0 +1,65 @@
+"""What OpenVINO runs, and the rewrites that lead there."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lowtide.ir import Node, ops
+from lowtide.ir.types import FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from lowtide.passes import decompose
+from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
+from lowtide.passes.precision import in_float32
+from lowtide.targets.base import Refusal, lacks
+from lowtide.targets.openvino import operators
+
+POOLS = PoolLimits(
+    spatial_ranks=(1, 2, 3),
+    channels_last=False,
+    dilated_max=True,
+    counted_padding=True,
+    adaptive=("max", "average"),
+    indices=True,
+)
+
+
+def check(node: Node) -> Refusal | None:
+    if type(node.op) not in operators.OPERATORS:
+        return lacks("OpenVINO", node)
+    return _check_tensors(node) or _check_operator(node) or check_pooling(node, POOLS)
+
+
+def _check_tensors(node: Node) -> Refusal | None:
+    for x in (node, *node.inputs):
+        if x.dtype == FLOAT64:
+            return Refusal("OpenVINO computes float64 in float32", "convert the model with .float()")
+        if 0 in x.shape:
+            return Refusal("OpenVINO takes no empty tensor", "remove it from the model")
+        if x.dtype == INT64 and x.is_constant and not np.array_equal(x.data, x.data.astype(INT32)):
+            return Refusal("OpenVINO computes int64 in 32 bits, and a constant is wider", "use smaller integers")
+    if not node.quant and node.dtype in (INT8, UINT8, INT16) and not isinstance(node.op, ops.Movement):
+        return Refusal(f"OpenVINO saturates {node.dtype} results, which PyTorch wraps", "compute in int32")
+    return None
+
+
+def _check_operator(node: Node) -> Refusal | None:
+    match node.op:
+        case ops.Unary(function) if function not in (*operators.UNARY, "leaky_relu", "elu"):
+            return lacks("OpenVINO", node)
+        case ops.Binary(function) if function not in operators.BINARY:
+            return lacks("OpenVINO", node)
+        case ops.Softmax(masked=True):
+            return Refusal("OpenVINO's softmax gives NaN for a wholly masked row", "call softmax yourself")
+        case ops.Conv(windows) if len(windows) > 3:
+            return Refusal("a convolution has at most 3 spatial axes", "use fewer")
+    return None
+
+
+RULES = (
+    in_float32,
+    *pooling_rules(POOLS),
+    decompose.expand_activation,
+    decompose.expand_prelu,
+    decompose.expand_division,
+    decompose.softmax_by_parts,
+    decompose.through_float,
+)

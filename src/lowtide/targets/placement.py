@@ -1,0 +1,83 @@
+"""Deciding where each operation runs: in a target's delegate, or as a stock kernel on the host."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from lowtide.errors import UnsupportedError
+from lowtide.ir import Graph, Node, Origin, ops
+from lowtide.passes.layout import apply_layout
+from lowtide.passes.lower import Refusal, Rewrite, lower
+from lowtide.passes.partition import Partition, partition, with_own_outputs
+from lowtide.targets import portable
+from lowtide.targets.base import Target
+
+_CONSTANT_COPY = Refusal("a delegate does not return constants", "keep the constant outside the model")
+
+
+@dataclass(frozen=True)
+class Placement:
+    target: Target
+    graph: Graph  # after the target's rewrites
+    partitions: list[Partition]  # each with a graph that is ready to emit
+    fallbacks: dict[Node, Refusal]
+    rewrites: list[Rewrite]
+
+
+def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
+    """Raises `UnsupportedError`, naming every operation that can run nowhere."""
+    if target.prepare:
+        graph = target.prepare(graph)
+    lowered = lower(graph, target.check, target.rules if rewrites or not target.emit else ())
+    graph, refused, applied = with_own_outputs(lowered.graph), dict(lowered.refused), list(lowered.rewrites)
+    if not target.falls_back:
+        _require_none_refused(target, [(node.origin, str(refusal)) for node, refusal in refused.items()])
+        whole = Partition(graph, target.emit is not None, graph.inputs, graph.outputs, tuple(graph.operations))
+        return Placement(target, graph, [whole], {}, applied)
+
+    for copy in (node for node in graph.outputs if node not in lowered.graph.users):
+        if refusal := _CONSTANT_COPY if copy.inputs[0].is_constant else target.check(copy):
+            refused[copy] = refusal
+    reasons = {node.origin: refusal for node, refusal in refused.items()}
+    partitions, hopeless = [], []
+    for part in partition(graph, refused):
+        if part.delegated:
+            ready = apply_layout(part.graph, target.layout) if target.layout else part.graph
+            ready = target.finish(ready) if target.finish else ready
+        else:
+            on_host = lower(part.graph, portable.check, portable.RULES)
+            hopeless += [(n.origin, _both(reasons[n.origin], why)) for n, why in on_host.refused.items()]
+            applied += on_host.rewrites
+            ready = on_host.graph
+        partitions.append(replace(part, graph=with_own_outputs(ready)))
+    _require_none_refused(target, hopeless)
+    fallbacks = {node: refusal for node, refusal in refused.items() if not _is_boundary_conversion(graph, node)}
+    return Placement(target, graph, partitions, fallbacks, applied)
+
+
+def _is_boundary_conversion(graph: Graph, node: Node) -> bool:
+    """Quantizing an input or widening an output is the host's part of a delegate call, and no fallback."""
+    if not isinstance(node.op, ops.Cast):
+        return False
+    source, result = node, node
+    while isinstance(source.op, ops.Cast):
+        (source,) = source.inputs
+    while len(users := graph.users[result]) == 1 and isinstance(users[0].op, ops.Cast):
+        (result,) = users
+    return isinstance(source.op, ops.Input) or result in graph.outputs
+
+
+def _both(on_target: Refusal, on_host: Refusal) -> str:
+    if on_target == on_host:
+        return str(on_target)
+    return f"{on_target}. It cannot fall back to the host either: {on_host}"
+
+
+def _require_none_refused(target: Target, problems: list[tuple[Origin, str]]) -> None:
+    layers: dict[str, dict[str, None]] = defaultdict(dict)
+    for origin, reason in problems:
+        layers[reason][str(origin)] = None
+    lines = [line for reason, alike in layers.items() for line in (*(f"  {x}" for x in alike), f"    {reason}")]
+    if lines:
+        raise UnsupportedError("\n".join([f"the model has operations unsupported on target {target.name}:", *lines]))

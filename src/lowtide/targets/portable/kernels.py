@@ -1,0 +1,218 @@
+"""Each operator as calls of the stock runtime's kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lowtide.ir import ops
+from lowtide.ir.dims import Dim, product
+from lowtide.ir.graph import Node
+from lowtide.ir.types import BOOL, FLOAT32, INT64, TensorType
+from lowtide.ir.windows import Adaptive
+from lowtide.passes.pooling.geometry import active_windows, torch_arguments
+from lowtide.targets.portable.foreign import STOCK_KERNELS
+from lowtide.targets.portable.plan import OptionalTensors, Plan, Slot
+
+_PLAIN_UNARY = "abs ceil cos erf exp expm1 floor log log1p neg round rsqrt sigmoid sign sin sqrt tanh trunc"
+
+# The kernel, and the arguments that follow the tensors.
+UNARY: dict[str, tuple[Any, ...]] = {
+    **{name: (f"{name}.out",) for name in _PLAIN_UNARY.split()},
+    "not": ("bitwise_not.out",),
+    "gelu": ("gelu.out", "none"),
+    "gelu_tanh": ("gelu.out", "tanh"),
+    "leaky_relu": ("leaky_relu.out",),
+    "elu": ("elu.out", 1, 1),
+}
+BINARY: dict[str, tuple[Any, ...]] = {
+    "add": ("add.out", 1),
+    "sub": ("sub.out", 1),
+    **{name: (f"{name}.out",) for name in ("mul", "div", "maximum", "minimum")},
+    **{name: (f"{name}.Tensor_out",) for name in ("eq", "ne", "lt", "le", "gt", "ge", "remainder", "fmod")},
+    **{name: (f"bitwise_{name}.Tensor_out",) for name in ("and", "or", "xor")},
+    "pow": ("pow.Tensor_Tensor_out",),
+    "floor_div": ("div.out_mode", "floor"),
+    "trunc_div": ("div.out_mode", "trunc"),
+}
+
+
+def _unary(plan: Plan, node: Node, op: ops.Unary) -> Slot:
+    kernel, *rest = UNARY[op.function]
+    alpha = [float(op.alpha)] if op.function in ("leaky_relu", "elu") else []
+    return plan.call(kernel, *node.inputs, *alpha, *rest, out=node.type)
+
+
+def _binary(plan: Plan, node: Node, op: ops.Binary) -> Slot:
+    kernel, *rest = BINARY[op.function]
+    return plan.call(kernel, *node.inputs, *rest, out=node.type)
+
+
+def _clamp(plan: Plan, node: Node, op: ops.Clamp) -> Slot:
+    low = float(op.low) if math.isfinite(op.low) or math.isinf(op.high) else None
+    return plan.call("clamp.out", *node.inputs, low, float(op.high) if math.isfinite(op.high) else None, out=node.type)
+
+
+def _converted(plan: Plan, x: Slot, type: TensorType) -> Slot:
+    return x if x.type == type else plan.call("_to_copy.out", x, False, None, out=type)
+
+
+def _cast(plan: Plan, node: Node, op: ops.Cast) -> Slot:
+    x = plan.slot(node.inputs[0])
+    if x.type == node.type:
+        return plan.call("view_copy.out", x, node.shape, out=node.type)
+    if quant := x.type.quant:
+        arguments = [x, float(quant.scale), quant.zero_point, *quant.limits, quant.dtype, FLOAT32]
+        (x,) = plan.kernel("quantized_decomposed::dequantize_per_tensor.out", arguments, [x.type.real])
+    x = _converted(plan, x, node.type.real)
+    if quant := node.quant:
+        arguments = [x, float(quant.scale), quant.zero_point, *quant.limits, quant.dtype]
+        (x,) = plan.kernel("quantized_decomposed::quantize_per_tensor.out", arguments, [node.type])
+    return x
+
+
+def _view(plan: Plan, x: Slot, *shape: Dim) -> Slot:
+    return x if x.type.shape == shape else plan.call("view_copy.out", x, shape, out=x.type.with_shape(shape))
+
+
+def _slice(plan: Plan, node: Node, op: ops.Slice) -> Slot:
+    x = source = plan.slot(node.inputs[0])
+    for axis, (start, size, step) in enumerate(zip(op.starts, op.sizes, op.steps, strict=True)):
+        length = x.type.shape[axis]
+        if step < 0:
+            x, start, step = plan.call("flip.out", x, [axis], out=x.type), length - 1 - start, -step
+        if size != length:
+            type = x.type.with_shape(ops.replaced(x.type.shape, axis, size))
+            x = plan.call("slice_copy.Tensor_out", x, axis, start, start + size * step, step, out=type)
+    return plan.call("view_copy.out", x, node.shape, out=node.type) if x is source else x
+
+
+def _pad(plan: Plan, node: Node, op: ops.Pad) -> Slot:
+    value = node.quant.quantize(op.value) if node.quant else op.value  # type: ignore[arg-type]
+    scalar = float(value) if node.type.is_float else bool(value) if node.dtype == BOOL else int(value)
+    pads = [pad for pair in reversed(op.pads) for pad in pair]
+    return plan.call("constant_pad_nd.out", *node.inputs, pads, scalar, out=node.type)
+
+
+def _long_indices(plan: Plan, node: Node) -> Slot:
+    indices = node.inputs[1]
+    return _converted(plan, plan.slot(indices), TensorType(indices.shape, INT64))
+
+
+def _gather(plan: Plan, node: Node, op: ops.Gather) -> Slot:
+    return plan.call("gather.out", node.inputs[0], op.axis, _long_indices(plan, node), False, out=node.type)
+
+
+def _scatter(plan: Plan, node: Node, op: ops.Scatter) -> Slot:
+    zeros = plan.call("full.out", node.shape, node.quant.zero_point if node.quant else 0, out=node.type)
+    return plan.call("scatter.src_out", zeros, op.axis, _long_indices(plan, node), node.inputs[0], out=node.type)
+
+
+def _pool(plan: Plan, node: Node, op: ops.Pool | ops.PoolIndices) -> Slot:
+    (x,) = node.inputs
+    if any(isinstance(window, Adaptive) for window in active_windows(node).values()):
+        return plan.call("_adaptive_avg_pool2d.out", x, node.shape[-2:], out=node.type)
+    pool = torch_arguments(node)
+    assert pool
+    arguments = [x, pool.size, pool.stride, pool.padding]
+    if isinstance(op, ops.Pool) and op.kind == "average":
+        flags = (pool.ceil_mode, pool.count_include_pad, op.divisor)
+        return plan.call("avg_pool2d.out", *arguments, *flags, out=node.type)
+    results = [x.type.with_shape(node.shape), TensorType(node.shape, INT64)]
+    arguments += [pool.dilation, pool.ceil_mode]
+    values, indices = plan.kernel("aten::max_pool2d_with_indices.out", arguments, results)
+    return values if isinstance(op, ops.Pool) else indices
+
+
+def _conv(plan: Plan, node: Node, op: ops.Conv) -> Slot:
+    x, weight, bias = (*node.inputs, None)[:3]
+    stride, padding, dilation = zip(*((w.stride, w.pad[0], w.dilation) for w in op.windows), strict=True)
+    not_transposed = (False, [0] * len(stride))
+    return plan.call(
+        "convolution.out", x, weight, bias, stride, padding, dilation, *not_transposed, op.groups, out=node.type
+    )
+
+
+def _matmul(plan: Plan, node: Node, op: ops.MatMul) -> Slot:
+    a, b = map(plan.slot, node.inputs)
+    *batch, rows, columns = node.shape
+    if product(b.type.shape[:-2]) == 1:
+        a, b = _view(plan, a, product(batch) * rows, a.type.shape[-1]), _view(plan, b, *b.type.shape[-2:])
+        result = plan.call("mm.out", a, b, out=node.type.with_shape((a.type.shape[0], columns)))
+        return _view(plan, result, *node.shape)
+
+    def stacked(x: Slot) -> Slot:
+        shape = (*batch, *x.type.shape[-2:])
+        if shape != x.type.shape:
+            x = plan.call("expand_copy.out", x, shape, False, out=x.type.with_shape(shape))
+        return _view(plan, x, product(batch), *shape[-2:])
+
+    result = plan.call("bmm.out", stacked(a), stacked(b), out=node.type.with_shape((product(batch), rows, columns)))
+    return _view(plan, result, *node.shape)
+
+
+def _reduce(plan: Plan, node: Node, op: ops.Reduce) -> Slot:
+    x = plan.slot(node.inputs[0])
+    if op.kind in ("max", "min"):
+        return plan.call(f"a{op.kind}.out", x, op.axes, True, out=node.type)
+    dtype = None if node.type.is_float or node.dtype == INT64 else node.dtype  # the default widens integers
+    if op.kind != "prod":
+        kernel = "mean.out" if op.kind == "mean" else "sum.IntList_out"
+        return plan.call(kernel, x, op.axes, True, dtype, out=node.type)
+    for axis in op.axes:
+        type = x.type.with_shape(ops.replaced(x.type.shape, axis, 1))
+        x = plan.call("prod.int_out", x, axis, True, dtype, out=type)
+    return x
+
+
+def _softmax(plan: Plan, node: Node, op: ops.Softmax) -> Slot:
+    return plan.call("_log_softmax.out" if op.log else "_softmax.out", *node.inputs, op.axis, False, out=node.type)
+
+
+def _foreign(plan: Plan, node: Node, op: ops.Foreign) -> Slot:
+    def resolved(argument: Any) -> Any:
+        if isinstance(argument, ops.Operand):
+            return node.inputs[argument.position]
+        return [resolved(item) for item in argument] if isinstance(argument, tuple) else argument
+
+    arguments = [resolved(argument) for argument in op.arguments]
+    if op.operator in ("aten.index.Tensor", "aten.index_put.default"):
+        arguments[1] = OptionalTensors(arguments[1])
+    return plan.kernel(f"aten::{STOCK_KERNELS[op.operator].name}", arguments, op.results)[op.index]
+
+
+def _direct(kernel: str, arguments: Callable[..., list[Any]]) -> Callable[[Plan, Node, Any], Slot]:
+    """One call, whose arguments follow from the op and the node's inputs."""
+    return lambda plan, node, op: plan.call(kernel, *arguments(op, *node.inputs), out=node.type)
+
+
+KERNELS: dict[type[ops.Op], Callable[[Plan, Node, Any], Slot]] = {
+    ops.Unary: _unary,
+    ops.Binary: _binary,
+    ops.Clamp: _clamp,
+    ops.Cast: _cast,
+    ops.Where: _direct("where.self_out", lambda op, *inputs: list(inputs)),
+    ops.Reshape: _direct("view_copy.out", lambda op, x: [x, op.shape]),
+    ops.Transpose: _direct("permute_copy.out", lambda op, x: [x, op.order]),
+    ops.Concat: _direct("cat.out", lambda op, *inputs: [inputs, op.axis]),
+    ops.Broadcast: _direct("expand_copy.out", lambda op, x: [x, op.shape, False]),
+    ops.Take: _direct("index_select.out", lambda op, x, indices: [x, op.axis, indices]),
+    ops.Iota: _direct("arange.start_out", lambda op: [op.start, op.start + op.size, 1]),
+    ops.Slice: _slice,
+    ops.Pad: _pad,
+    ops.Gather: _gather,
+    ops.Scatter: _scatter,
+    ops.Pool: _pool,
+    ops.PoolIndices: _pool,
+    ops.Conv: _conv,
+    ops.MatMul: _matmul,
+    ops.Reduce: _reduce,
+    ops.ArgReduce: lambda plan, node, op: plan.call(f"arg{op.kind}.out", *node.inputs, op.axis, True, out=node.type),
+    ops.Softmax: _softmax,
+    ops.Foreign: _foreign,
+}
+
+
+def call_kernels(plan: Plan, node: Node) -> Slot:
+    return KERNELS[type(node.op)](plan, node, node.op)

@@ -1,0 +1,152 @@
+"""Collecting a program's values and calls, and placing its tensors in the arena."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lowtide.errors import UnsupportedError
+from lowtide.formats import pte
+from lowtide.formats.container import Blob
+from lowtide.formats.pte_schema import SCALAR_TYPES
+from lowtide.ir.dims import Expression, Symbolic
+from lowtide.ir.graph import Node
+from lowtide.ir.memory import Lifetime, plan_memory
+from lowtide.ir.types import TensorType
+from lowtide.passes.partition import Partition
+from lowtide.targets.base import Payload
+
+# XNNPACK's kernels may read this far past a tensor.
+ARENA_SLACK = 64
+
+_SIZE_OPERATORS = {
+    "+": "add",
+    "-": "sub",
+    "*": "mul",
+    "//": "floordiv",
+    "%": "mod",
+    "min": "sym_min",
+    "max": "sym_max",
+}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor among the program's values."""
+
+    index: int
+    type: TensorType
+
+
+class OptionalTensors(tuple):
+    """An argument of the schema type `Tensor?[]`."""
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.values: list[pte.Value] = []
+        self.calls: list[pte.KernelCall | pte.DelegateCall] = []
+        self.named_data: dict[str, Blob] = {}
+        self.slots: dict[Node, Slot] = {}
+        self._inputs: list[Slot] = []
+        self._scalars: dict[str, int] = {}
+        self._axes: dict[Symbolic, tuple[Slot, int]] = {}
+        self._sizes: dict[Symbolic, int] = {}
+        self._results: dict[tuple[str, tuple[int, ...]], list[Slot]] = {}
+
+    def _add(self, value: pte.Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def _tensor(self, type: TensorType, data: np.ndarray | None = None) -> Slot:
+        return Slot(self._add(pte.Tensor(type.dtype, type.max_sizes, not type.is_static, data=data)), type)
+
+    def add_input(self, node: Node) -> None:
+        slot = self.slots[node] = self._tensor(node.type)
+        self._inputs.append(slot)
+        self._axes.update((dim, (slot, axis)) for axis, dim in enumerate(node.shape) if isinstance(dim, Symbolic))
+
+    def slot(self, node: Node) -> Slot:
+        if node not in self.slots:
+            self.slots[node] = self._tensor(node.type, node.data)
+        return self.slots[node]
+
+    def _value(self, argument: Any) -> int:
+        if isinstance(argument, Node):
+            return self.slot(argument).index
+        if isinstance(argument, Slot):
+            return argument.index
+        if isinstance(argument, Symbolic):
+            return self._size(argument)
+        if isinstance(argument, np.dtype):
+            return self._value(SCALAR_TYPES[argument])
+        if isinstance(argument, np.generic):
+            return self._value(argument.item())
+        value = self._list(argument) if isinstance(argument, tuple | list) else argument
+        if (key := repr(value)) not in self._scalars:
+            self._scalars[key] = self._add(value)
+        return self._scalars[key]
+
+    def _list(self, items: Sequence[Any]) -> pte.List:
+        if isinstance(items, OptionalTensors):
+            return pte.List("OptionalTensorList", tuple(-1 if item is None else self._value(item) for item in items))
+        if any(isinstance(item, float) for item in items):
+            return pte.List("DoubleList", tuple(items))
+        holds_tensors = any(isinstance(item, Node | Slot) for item in items)
+        return pte.List("TensorList" if holds_tensors else "IntList", tuple(map(self._value, items)))
+
+    def _size(self, dim: Symbolic) -> int:
+        """An integer that the runtime works out from the inputs' shapes."""
+        if dim not in self._sizes:
+            operands: tuple[Any, ...]
+            if dim in self._axes:
+                operator, operands = "aten::sym_size.int", self._axes[dim]
+            elif isinstance(dim, Expression):
+                operator, operands = f"executorch_prim::{_SIZE_OPERATORS[dim.operation]}.Scalar", (dim.left, dim.right)
+            else:
+                raise UnsupportedError(f"no input has an axis of size {dim} itself: give one that Dim, not a multiple")
+            self._sizes[dim] = self._add(0)
+            self.calls.append(pte.KernelCall(operator, (*map(self._value, operands), self._sizes[dim])))
+        return self._sizes[dim]
+
+    def kernel(self, operator: str, arguments: Sequence[Any], results: Sequence[TensorType]) -> list[Slot]:
+        """Call an out variant. A call with several results is made once, however many nodes stand for them."""
+        key = (operator, tuple(map(self._value, arguments)))
+        if len(results) == 1 or key not in self._results:
+            outs = self._results[key] = [self._tensor(type) for type in results]
+            returned = self._value(outs if len(outs) > 1 else outs[0])
+            self.calls.append(pte.KernelCall(operator, (*key[1], *(out.index for out in outs), returned)))
+        return self._results[key]
+
+    def call(self, operator: str, *arguments: Any, out: TensorType) -> Slot:
+        """Call an ATen kernel with one result."""
+        return self.kernel(f"aten::{operator}", arguments, [out])[0]
+
+    def delegate(self, payload: Payload, reads: Sequence[Node], writes: Sequence[Node]) -> None:
+        self.slots.update((node, self._tensor(node.type)) for node in writes)
+        args = tuple(self.slots[node].index for node in (*reads, *writes))
+        self.calls.append(pte.DelegateCall(payload.backend, payload.data, payload.specs, args))
+        self.named_data.update(payload.named_data)
+
+    def inline(self, part: Partition, call_kernels: Callable[[Plan, Node], Slot]) -> None:
+        self.slots.update(zip(part.graph.inputs, map(self.slot, part.reads), strict=True))
+        for node in part.graph.operations:
+            self.slots[node] = call_kernels(self, node)
+        self.slots.update(zip(part.writes, map(self.slot, part.graph.outputs), strict=True))
+
+    def finish(self, outputs: Sequence[Node]) -> pte.Program:
+        input_indices = tuple(slot.index for slot in self._inputs)
+        output_indices = tuple(self.slots[node].index for node in outputs)
+        spans: dict[int, tuple[int, int]] = {}
+        for step, used in enumerate([input_indices, *(call.args for call in self.calls), output_indices]):
+            for index in pte.with_members(self.values, used):
+                spans[index] = (spans.get(index, (step,))[0], step)
+        planned = {i: value for i in spans if isinstance(value := self.values[i], pte.Tensor) and value.data is None}
+        offsets, size = plan_memory([Lifetime(tensor.nbytes, *spans[index]) for index, tensor in planned.items()])
+        values = list(self.values)
+        for (index, tensor), offset in zip(planned.items(), offsets, strict=True):
+            values[index] = replace(tensor, offset=offset)
+        return pte.Program(values, input_indices, output_indices, self.calls, size + ARENA_SLACK, self.named_data)

@@ -1,0 +1,13 @@
+"""The `xnnpack` target: ExecuTorch's XNNPACK delegate, whose payload Lowtide writes directly."""
+
+from __future__ import annotations
+
+from lowtide.quantize.options import Constraints
+from lowtide.targets.base import Target
+from lowtide.targets.xnnpack.nodes import emit
+from lowtide.targets.xnnpack.support import RULES, check, keeps_float
+from lowtide.targets.xnnpack.tuning import finish, layout
+
+
+def target(name: str, precision: str) -> Target:
+    return Target(name, check, emit, RULES, layout, finish, Constraints(keeps_float=keeps_float), dynamic=True)

@@ -1,0 +1,165 @@
+"""Each operator as XNNPACK nodes. The graph is laid out: convolutions, pools and resizes have their channels last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lowtide.formats import xnnpack
+from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, ops
+from lowtide.ir.dims import Dim, product
+from lowtide.ir.types import INT32
+from lowtide.passes.pooling.geometry import sliding_windows
+from lowtide.targets.base import Payload
+from lowtide.targets.xnnpack.writer import Writer
+
+MAX_CONCAT = 5
+UNARY = {
+    "abs": "Abs",
+    "ceil": "Ceiling",
+    "cos": "Cos",
+    "elu": "Elu",
+    "exp": "Exp",
+    "floor": "Floor",
+    "gelu": "Gelu",
+    "hardswish": "Hardswish",
+    "leaky_relu": "LeakyRelu",
+    "log": "Log",
+    "neg": "Negate",
+    "rsqrt": "ReciprocalSquareRoot",
+    "sigmoid": "Sigmoid",
+    "sin": "Sin",
+    "sqrt": "SquareRoot",
+    "tanh": "Tanh",
+}
+_CLAMPING_BINARY = {"add": "Add", "sub": "Subtract", "mul": "Multiply", "div": "Divide"}
+BINARY = _CLAMPING_BINARY | {"maximum": "Maximum", "minimum": "Minimum", "prelu": "Prelu"}
+
+
+def _sizes(shape: Sequence[Dim]) -> list[int]:
+    """Zero stands for a size that follows from the input."""
+    return [dim if isinstance(dim, int) else 0 for dim in shape]
+
+
+def _reshape(out: Writer, x: Node | int, result: Node | TensorType) -> int:
+    return out.add("Reshape", [x], result, rank=result.rank, shape=_sizes(result.shape))
+
+
+def _unary(out: Writer, node: Node, op: ops.Unary) -> None:
+    alpha = {"alpha": op.alpha} if op.function in ("elu", "leaky_relu") else {}
+    out.add(UNARY[op.function], node.inputs, node, **alpha)
+
+
+def _window_fields(y: Sliding, x: Sliding) -> dict[str, int]:
+    pads = {"top": y.pad[0], "bottom": y.pad[1], "left": x.pad[0], "right": x.pad[1]}
+    steps = {"stride_y": y.stride, "stride_x": x.stride, "dilation_y": y.dilation, "dilation_x": x.dilation}
+    return pads | steps | {"size_y": y.size, "size_x": x.size}
+
+
+def _pool(out: Writer, node: Node, op: ops.Pool) -> None:
+    windows = sliding_windows(node)
+    fields = _window_fields(windows.get(1, Sliding(1)), windows.get(2, Sliding(1)))
+    out.add("MaxPool" if op.kind == "max" else "AveragePool", node.inputs, node, **fields)
+
+
+def _parameters(out: Writer, node: Node) -> list[int]:
+    """A weight and a bias, as values of their own: the runtime frees their data once it has packed them."""
+    x, weight, *rest = node.inputs
+    weight_id = out.constant(weight.data, weight.type)
+    if not rest:
+        return [weight_id, xnnpack.NO_VALUE]
+    (bias,) = rest
+    if not (x.quant and weight.quant):
+        return [weight_id, out.constant(bias.data, bias.type)]
+    scales = np.float32(x.quant.scale) * np.array(weight.quant.scales, np.float32)
+    quant = Quant(INT32, tuple(scales.tolist()), axis=weight.quant.axis)
+    return [weight_id, out.constant(quant.quantize(bias.data), TensorType(bias.shape, INT32, quant))]
+
+
+def _conv(out: Writer, node: Node, op: ops.Conv) -> None:
+    # XNNPACK picks its depthwise kernels from the groups.
+    outputs, _, _, group_inputs = node.inputs[1].type.sizes
+    groups = {"groups": op.groups, "group_inputs": group_inputs, "group_outputs": outputs // op.groups}
+    out.add("Conv", [node.inputs[0], *_parameters(out, node)], node, **_window_fields(*op.windows), **groups)
+
+
+def _mean(out: Writer, node: Node, op: ops.Reduce) -> None:
+    """The one reduction is a mean over H and W, so bring the axes together and make them those."""
+    (x,) = node.inputs
+    if x.rank == 4 and op.axes == (1, 2):
+        out.add("GlobalAveragePool", [x], node, flags=xnnpack.KEEP_DIMS)
+        return
+    before, after = range(op.axes[0]), [axis for axis in range(op.axes[0], x.rank) if axis not in op.axes]
+    source, order = out.id(x), [*before, *op.axes, *after]
+    if order != sorted(order):
+        moved = x.type.with_shape(ops.reorder(x.shape, order))
+        source = out.add("Transpose", [x], moved, rank=x.rank, order=order)
+    outer, cells, inner = (product(ops.reorder(x.shape, axes)) for axes in (before, op.axes, after))
+    image = _reshape(out, source, x.type.with_shape((outer, 1, cells, inner)))
+    means = out.add("GlobalAveragePool", [image], node.type.with_shape((outer, 1, 1, inner)), flags=xnnpack.KEEP_DIMS)
+    _reshape(out, means, node)
+
+
+def _concat(out: Writer, node: Node, op: ops.Concat) -> None:
+    out.add(f"Concat{len(node.inputs)}", node.inputs, node, axis=op.axis)
+
+
+def _pad(out: Writer, node: Node, op: ops.Pad) -> None:
+    before, after = zip(*op.pads, strict=True)
+    value = op.value if not node.quant else node.quant.dequantize(node.quant.quantize(np.array(op.value))).item()
+    out.add("Pad", node.inputs, node, before=before, after=after, value=value)
+
+
+def _resize(out: Writer, node: Node, op: ops.Resize) -> None:
+    corners = any(sampling.mode == "linear_corners" for sampling in op.samplings if sampling)
+    flags = xnnpack.ALIGN_CORNERS if corners else 0
+    out.add("ResizeBilinear", node.inputs, node, height=node.shape[1], width=node.shape[2], flags=flags)
+
+
+def _cast(out: Writer, node: Node, op: ops.Cast) -> None:
+    out.add("Copy" if node.type == node.inputs[0].type else "Convert", node.inputs, node)
+
+
+EMITTERS: dict[type[ops.Op], Callable[[Writer, Node, Any], object]] = {
+    ops.Unary: _unary,
+    ops.Binary: lambda out, node, op: out.add(BINARY[op.function], node.inputs, node),
+    ops.Clamp: lambda out, node, op: out.add("Clamp", node.inputs, node),
+    ops.Cast: _cast,
+    ops.Reshape: lambda out, node, op: _reshape(out, node.inputs[0], node),
+    ops.Transpose: lambda out, node, op: out.add("Transpose", node.inputs, node, rank=node.rank, order=op.order),
+    ops.Slice: lambda out, node, op: out.add(
+        "Slice", node.inputs, node, rank=node.rank, starts=op.starts, sizes=_sizes(op.sizes)
+    ),
+    ops.Pad: _pad,
+    ops.Concat: _concat,
+    ops.Pool: _pool,
+    ops.Resize: _resize,
+    ops.Conv: _conv,
+    ops.Linear: lambda out, node, op: out.add("FullyConnected", [node.inputs[0], *_parameters(out, node)], node),
+    ops.MatMul: lambda out, node, op: out.add("BatchMatMul", node.inputs, node),
+    ops.Reduce: _mean,
+    ops.Softmax: lambda out, node, op: out.add("Softmax", node.inputs, node),
+}
+
+
+def _fusable_clamps(graph: Graph) -> dict[Node, Node]:
+    """Each clamp that the node before it can apply, by that node."""
+    outputs, fused = set(graph.outputs), {}
+    for node in graph.operations:
+        x = node.inputs[0]
+        if isinstance(node.op, ops.Clamp) and x.type == node.type and len(graph.users[x]) == 1 and x not in outputs:
+            clamps = isinstance(x.op, ops.Binary) and x.op.function in _CLAMPING_BINARY
+            if clamps or isinstance(x.op, ops.Conv | ops.Linear | ops.Pool):
+                fused[x] = node
+    return fused
+
+
+def emit(graph: Graph, number: int) -> Payload:
+    out = Writer(graph, _fusable_clamps(graph))
+    applied = set(out.fused.values())
+    for node in graph.operations:
+        if node not in applied:
+            EMITTERS[type(node.op)](out, node, node.op)
+    return out.payload()

@@ -1,0 +1,86 @@
+"""Collecting the values, nodes and constants of one XNNPACK graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lowtide.errors import UnsupportedError
+from lowtide.formats import xnnpack
+from lowtide.formats.flat import Record
+from lowtide.ir import Graph, Node, TensorType, ops
+from lowtide.targets.base import Payload
+
+BACKEND = "XnnpackBackend"
+
+
+class Writer:
+    def __init__(self, graph: Graph, fused: dict[Node, Node]) -> None:
+        self.graph = graph
+        self.ids: dict[Node, int] = {}
+        self.fused = fused  # the clamp that a node applies as it writes
+        self._values: list[Record] = []
+        self._nodes: list[Record] = []
+        self._constants: dict[str, np.ndarray] = {}
+        self._constant_numbers: dict[str, int] = {}
+        externals = (*graph.inputs, *graph.outputs)
+        if len(externals) > xnnpack.MAX_EXTERNALS:
+            raise UnsupportedError(
+                f"an XNNPACK partition has at most {xnnpack.MAX_EXTERNALS} inputs and outputs, and this one has "
+                f"{len(externals)}: stack them into fewer tensors"
+            )
+        for position, node in enumerate(externals):
+            flags = xnnpack.EXTERNAL_INPUT if position < len(graph.inputs) else xnnpack.EXTERNAL_OUTPUT
+            self.ids[node] = self.tensor(node.type, external=position, flags=flags)
+
+    def tensor(self, type: TensorType, **fields: int) -> int:
+        quant, sizes = type.quant, type.max_sizes
+        datatypes = xnnpack.PER_CHANNEL_DATATYPES if quant and quant.axis is not None else xnnpack.DATATYPES
+        record = {"datatype": datatypes[type.dtype.name], "rank": len(sizes), "sizes": sizes, "id": len(self._values)}
+        record |= {"external": xnnpack.NO_VALUE, **fields}
+        if not quant:
+            value = ("Tensor", record)
+        elif quant.axis is None:
+            per_tensor = {"scale": quant.scale, "zero_point": quant.zero_point}
+            value = ("Quantized", {"tensor": record, "quant": ("PerTensor", per_tensor)})
+        else:
+            per_channel = {"scales": quant.scales, "axis": quant.axis}
+            value = ("Quantized", {"tensor": record, "quant": ("PerChannel", per_channel)})
+        self._values.append({"value": value})
+        return len(self._values) - 1
+
+    def constant(self, data: np.ndarray, type: TensorType) -> int:
+        # The runtime may share packed weights between programs by key, so the key says all that packing depends on.
+        data = np.ascontiguousarray(data)
+        state = xxhash.xxh3_128(repr(type))
+        state.update(data.view(np.uint8).data)
+        key = state.hexdigest()
+        self._constants.setdefault(key, data)
+        return self.tensor(type, constant=self._constant_numbers.setdefault(key, len(self._constants)))
+
+    def id(self, node: Node) -> int:
+        if node not in self.ids:
+            self.ids[node] = self.constant(node.data, node.type) if node.is_constant else self.tensor(node.type)
+        return self.ids[node]
+
+    def add(self, kind: str, operands: Any, result: Node | TensorType, **fields: Any) -> int:
+        """Write a node whose operands are nodes or ids. Its result is a node of the graph, or a temporary."""
+        record: Record = {}
+        if isinstance(result, Node):
+            result = self.fused.get(result, result)
+            if isinstance(result.op, ops.Clamp):
+                record["clamp"] = {"low": result.op.low, "high": result.op.high}
+        ids = [self.id(operand) if isinstance(operand, Node) else operand for operand in operands]
+        output = self.id(result) if isinstance(result, Node) else self.tensor(result)
+        record["node"] = (kind, dict(zip("abcde", ids, strict=False), output=output, **fields))
+        self._nodes.append(record)
+        return output
+
+    def payload(self) -> Payload:
+        inputs, externals = len(self.graph.inputs), len(self.graph.inputs) + len(self.graph.outputs)
+        record = {"nodes": self._nodes, "values": self._values, "externals": externals}
+        record |= {"inputs": range(inputs), "outputs": range(inputs, externals)}
+        data = xnnpack.write_payload(record, [(key, array.nbytes) for key, array in self._constants.items()])
+        return Payload(BACKEND, data, named_data=self._constants)
