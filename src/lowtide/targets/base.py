@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowtide.ir.graph import Graph
+from lowtide.ir.graph import Graph, Node
 from lowtide.ir.rewrite import Rule
 from lowtide.ir.text import op_label
 from lowtide.passes.layout import Layout

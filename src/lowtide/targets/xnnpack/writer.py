@@ -54,7 +54,7 @@ class Writer:
     def constant(self, data: np.ndarray, type: TensorType) -> int:
         # The runtime may share packed weights between programs by key, so the key says all that packing depends on.
         data = np.ascontiguousarray(data)
-        state = xxhash.xxh3_128(repr(type))
+        state = xxhash.xxh3_128(repr(type).encode())
         state.update(data.view(np.uint8).data)
         key = state.hexdigest()
         self._constants.setdefault(key, data)
