@@ -9,19 +9,27 @@ from lowtide.errors import LowtideError
 from lowtide.ir import Graph
 from lowtide.runtime.openvino import core, failing_to
 from lowtide.targets.base import Payload, Target
+from lowtide.targets.openvino.blob import pin_precision
 from lowtide.targets.openvino.convert import convert
 from lowtide.targets.openvino.support import RULES, check
 
 BACKEND = "OpenvinoBackend"
 
 
+# Left alone, OpenVINO computes float32 in 16 bits where the device can; an NPU has nothing wider. The CPU's snippets
+# would choose their precision anew on import.
+_SETTINGS = {
+    "CPU": {"INFERENCE_PRECISION_HINT": "f32", "SNIPPETS_MODE": "DISABLE"},
+    "GPU": {"INFERENCE_PRECISION_HINT": "f32"},
+}
+
+
 def emit(device: str, graph: Graph, number: int) -> Payload:
-    # Left alone, OpenVINO computes float32 in 16 bits where the device can. An NPU has nothing wider.
-    settings = {} if device.startswith("NPU") else {"INFERENCE_PRECISION_HINT": "f32"}
     stream = io.BytesIO()
     with failing_to(f"compile partition {number}, which ends at {graph.outputs[0].origin}"):
-        core().compile_model(convert(graph), device, settings).export_model(stream)
-    return Payload(BACKEND, stream.getvalue(), {"device": device.encode()})
+        core().compile_model(convert(graph), device, _SETTINGS.get(device.partition(".")[0], {})).export_model(stream)
+    data = pin_precision(stream.getbuffer()) if device == "CPU" else stream.getvalue()
+    return Payload(BACKEND, data, {"device": device.encode()})
 
 
 def target(name: str, precision: str, *, device: str = "CPU") -> Target:

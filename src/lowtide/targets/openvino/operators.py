@@ -25,10 +25,25 @@ def _integers(values: Any) -> Any:
     return opset.constant(np.array(values, np.int64))
 
 
+_SAME_NAMES = "abs cos erf exp floor log mish sigmoid sign sin softplus sqrt tanh"
 UNARY: dict[str, Callable[[Any], Any]] = {
     **{
         name: getattr(opset, name)
-        for name in ["abs", "cos", "erf", "exp", "floor", "log", "mish", "sigmoid", "sign", "sin", "softplus", "sqrt", "tanh"]
+        for name in [
+            "abs",
+            "cos",
+            "erf",
+            "exp",
+            "floor",
+            "log",
+            "mish",
+            "sigmoid",
+            "sign",
+            "sin",
+            "softplus",
+            "sqrt",
+            "tanh",
+        ]
     },
     "ceil": opset.ceiling,
     "gelu": lambda x: opset.gelu(x, "ERF"),
