@@ -16,6 +16,7 @@ from lowtide.formats.pte_schema import IN_SEGMENT, PROGRAM, SCALAR_TYPES
 
 T = TypeVar("T")
 
+SCALARS_SPEC = "lowtide.scalars"
 MAX_RANK = 16
 MAX_AXIS = 2**31 - 1
 MAX_ARENA_BYTES = 1 << 38
@@ -66,7 +67,11 @@ class KernelCall:
 
 @dataclass(frozen=True, eq=False)
 class DelegateCall:
-    """`args` are the inputs and then the outputs."""
+    """`args` are the inputs and then the outputs.
+
+    For a backend that takes no scalars, an argument may be a vector of one that shares its place in the arena with a
+    scalar. The spec `SCALARS_SPEC` then lists the arguments again, in decimal, with the scalars themselves.
+    """
 
     backend: str
     data: bytes | bytearray | memoryview

@@ -84,19 +84,21 @@ class _Placer:
         self.forms: dict[Node, dict[Order, Node]] = {
             node: {_identity(node): node} for node in graph.nodes if isinstance(node.op, ops.Input | ops.Constant)
         }
-        self.wanted: dict[Node, Order] = {}
+        self.wanted = {node: _identity(node) for node in graph.outputs}
         for node in reversed(graph.operations):
             if (order := self._order_wanted_by(node)) is not None:
                 self.wanted.update((source, order) for source in node.inputs if source.rank == len(order))
 
     def _order_wanted_by(self, node: Node) -> Order | None:
         """A guess at the order in which a node will be best served, from what follows it."""
-        later = self.wanted.get(node, _identity(node))
+        if order := self.layout(node):
+            return order
+        later = self.wanted.get(node)
+        if later is None or isinstance(node.op, ops.Reshape):
+            return None
         if isinstance(node.op, ops.Transpose):
             return reorder(node.op.order, later)
-        if isinstance(node.op, ops.Reshape):
-            return None
-        return self.layout(node) or (later if node.op.permuted(later) else _identity(node))
+        return later if node.op.permuted(later) else _identity(node)
 
     def held(self, node: Node) -> Order:
         return next(iter(self.forms[node]))

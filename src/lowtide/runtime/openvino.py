@@ -58,7 +58,7 @@ def open_delegate(delegate: Delegate) -> Runner:
     with failing_to("import the program, which needs the OpenVINO version and the kind of device that compiled it"):
         compiled = core().import_model(io.BytesIO(delegate.data), device, settings)
         shapes = [tuple(port.shape) for port in (*compiled.inputs, *compiled.outputs)]
-    if shapes != [type.sizes for type in (*delegate.inputs, *delegate.outputs)]:
+    if shapes != [type.sizes or (1,) for type in (*delegate.inputs, *delegate.outputs)]:
         raise FormatError("the file is damaged: its OpenVINO payload has other inputs or outputs than its program")
     output_types = [(type.sizes, type.dtype) for type in delegate.outputs]
     idle_requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -70,9 +70,9 @@ def open_delegate(delegate: Delegate) -> Runner:
                 request = idle_requests.get_nowait()
             except queue.Empty:
                 request = compiled.create_infer_request()
-            inputs = [as_tensor(array) for array in arrays]
+            inputs = [as_tensor(np.atleast_1d(array)) for array in arrays]
             for position, output in enumerate(outputs):
-                request.set_output_tensor(position, as_tensor(output))
+                request.set_output_tensor(position, as_tensor(np.atleast_1d(output)))
             request.infer(inputs, share_inputs=True, share_outputs=True)
         idle_requests.put(request)
         return outputs

@@ -32,6 +32,17 @@ class _Step(NamedTuple):
     writes: tuple[int, ...]
 
 
+def _with_scalars(program: pte.Program, call: _Call) -> _Call:
+    if not isinstance(call, pte.DelegateCall) or pte.SCALARS_SPEC not in call.specs:
+        return call
+    args = tuple(
+        int(word) if word.isdigit() and len(word) < 10 else -1 for word in call.specs[pte.SCALARS_SPEC].split()
+    )
+    for index in args:
+        program.tensor(index)
+    return replace(call, args=args)
+
+
 def _groups(calls: Sequence[_Call]) -> Iterator[list[_Call]]:
     for is_kernel, run in itertools.groupby(calls, lambda call: isinstance(call, pte.KernelCall)):
         members = list(run)
@@ -69,7 +80,7 @@ def _conversion(program: pte.Program, call: pte.KernelCall) -> Runner:
 
 
 def _steps(program: pte.Program, stand_ins: Sequence[bytes | None], threads: int | None) -> Iterator[_Step]:
-    groups = list(_groups(program.calls))
+    groups = list(_groups([_with_scalars(program, call) for call in program.calls]))
     uses = [list(pte.with_members(program.values, (i for call in group for i in call.args))) for group in groups]
     last_use = {index: position for position, used in enumerate([*uses, program.outputs]) for index in used}
     known = set(program.inputs)

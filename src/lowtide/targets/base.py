@@ -32,6 +32,7 @@ class Payload:
     named_data: Mapping[str, np.ndarray] = field(default_factory=dict)  # constants that the payload refers to by key
     estimates: Mapping[str, int] = field(default_factory=dict)  # such as "cycles" and "sram_bytes", for the report
     stand_in: bytes | None = None  # what a freshly compiled program runs where nothing here runs `data`; never saved
+    takes_scalars: bool = True  # otherwise it is handed each scalar as a vector of one
 
 
 @dataclass(frozen=True)

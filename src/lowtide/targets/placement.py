@@ -29,16 +29,18 @@ def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
     """Raises `UnsupportedError`, naming every operation that can run nowhere."""
     if target.prepare:
         graph = target.prepare(graph)
-    lowered = lower(graph, target.check, target.rules if rewrites or not target.emit else ())
+    lowered = lower(with_own_outputs(graph), target.check, target.rules if rewrites or not target.emit else ())
     graph, refused, applied = with_own_outputs(lowered.graph), dict(lowered.refused), list(lowered.rewrites)
     if not target.falls_back:
         _require_none_refused(target, [(node.origin, str(refusal)) for node, refusal in refused.items()])
         whole = Partition(graph, target.emit is not None, graph.inputs, graph.outputs, tuple(graph.operations))
         return Placement(target, graph, [whole], {}, applied)
 
-    for copy in (node for node in graph.outputs if node not in lowered.graph.users):
-        if refusal := _CONSTANT_COPY if copy.inputs[0].is_constant else target.check(copy):
-            refused[copy] = refusal
+    for node in graph.outputs:
+        if isinstance(node.op, ops.Reshape) and node.inputs[0].is_constant:
+            refused[node] = _CONSTANT_COPY
+        elif node not in lowered.graph.users and (refusal := target.check(node)):  # a copy that a rewrite called for
+            refused[node] = refusal
     reasons = {node.origin: refusal for node, refusal in refused.items()}
     partitions, hopeless = [], []
     for part in partition(graph, refused):

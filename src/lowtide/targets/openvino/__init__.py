@@ -29,7 +29,7 @@ def emit(device: str, graph: Graph, number: int) -> Payload:
     with failing_to(f"compile partition {number}, which ends at {graph.outputs[0].origin}"):
         core().compile_model(convert(graph), device, _SETTINGS.get(device.partition(".")[0], {})).export_model(stream)
     data = pin_precision(stream.getbuffer()) if device == "CPU" else stream.getvalue()
-    return Payload(BACKEND, data, {"device": device.encode()})
+    return Payload(BACKEND, data, {"device": device.encode()}, takes_scalars=False)
 
 
 def target(name: str, precision: str, *, device: str = "CPU") -> Target:

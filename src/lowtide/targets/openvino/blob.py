@@ -16,6 +16,7 @@ from lowtide.errors import VendorError
 
 _HEADER = struct.Struct("<6Q")  # the offset and size of custom data, of the constants, and of the model's XML
 _MASK = np.frombuffer(b"0`p\x02\x04\x08?ortx\x7f", np.uint8)  # the plugin XORs the XML with these, repeated
+_FINITE = {"inf": "3.4028234e38", "-inf": "-3.4028234e38"}  # the importer reads an infinite attribute as zero
 
 
 def _masked(text: bytes | memoryview) -> bytes:
@@ -34,6 +35,8 @@ def pin_precision(blob: memoryview) -> bytes:
             port.set("names", f"tensor_{number}_{port.get('id')}")
         if layer.get("output_names"):
             layer.set("output_names", f"output_{number}")
+        for data in layer.iterfind("data"):
+            data.attrib.update({key: _FINITE[value] for key, value in data.items() if value in _FINITE})
         if (facts := layer.find("rt_info")) is None:
             facts = ElementTree.SubElement(layer, "rt_info")
         facts[:] = [fact for fact in facts if fact.get("name") not in ("fused_names", "precise")]

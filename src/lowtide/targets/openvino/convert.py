@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.ir import Graph, Node, Quant, TensorType, ops
+from lowtide.ir import Graph, Node, Quant, TensorType
 from lowtide.ir.types import FLOAT32
 from lowtide.runtime.openvino import as_tensor
 from lowtide.targets.openvino.operators import OPERATORS, element_type, opset, ov
@@ -42,21 +42,26 @@ def _stored(real: Any, type: TensorType) -> Any:
     )
 
 
+def _reshaped(value: Any, sizes: tuple[int, ...]) -> Any:
+    return opset.reshape(value, np.array(sizes, np.int64), False)
+
+
+def _keeps_quantization(node: Node) -> bool:
+    alike = all(source.quant == node.quant for source in node.inputs if source.type.real.is_float)
+    return node.op.selects and alike
+
+
 def convert(graph: Graph) -> Any:
-    parameters = [opset.parameter(node.type.sizes, element_type(node.dtype)) for node in graph.inputs]
+    """The model takes and gives a scalar as a vector of one. Each result has a node of its own, as it must."""
+    parameters = [opset.parameter(node.type.sizes or (1,), element_type(node.dtype)) for node in graph.inputs]
     values: dict[Node, Any] = {}
     for node, parameter in zip(graph.inputs, parameters, strict=True):
-        values[node] = _real(parameter, node.type)
+        values[node] = _real(parameter if node.rank else _reshaped(parameter, ()), node.type)
     for node in graph.nodes[len(graph.inputs) :]:
         if node.is_constant:
             values[node] = _real(ov.op.Constant(as_tensor(np.array(node.data, order="C")), False), node.type)
-            continue
-        value = OPERATORS[type(node.op)](node, node.op, *(values[source] for source in node.inputs))
-        keeps_steps = (
-            node.op.selects
-            and not isinstance(node.op, ops.Pad)
-            and all(source.quant == node.quant for source in node.inputs if source.type.real.is_float)
-        )
-        values[node] = _fake_quantize(value, node.quant) if node.quant and not keeps_steps else value
-    results = [opset.result(_stored(values[node], node.type)) for node in graph.outputs]
-    return ov.Model(results, parameters, "forward")
+        else:
+            value = OPERATORS[type(node.op)](node, node.op, *(values[source] for source in node.inputs))
+            values[node] = _fake_quantize(value, node.quant) if node.quant and not _keeps_quantization(node) else value
+    results = [_reshaped(_stored(values[node], node.type), node.type.sizes or (1,)) for node in graph.outputs]
+    return ov.Model([opset.result(value) for value in results], parameters, "forward")

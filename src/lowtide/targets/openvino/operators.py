@@ -93,7 +93,7 @@ def _clamp(node: Node, op: ops.Clamp, x: Any) -> Any:
     if (op.low, op.high) == (0, math.inf):
         return opset.relu(x)
     if math.isinf(op.low) or math.isinf(op.high):  # an attribute cannot be infinite in the exported model
-        x = opset.maximum(x, np.float32(op.low))
+        x = x if op.low == -math.inf else opset.maximum(x, np.float32(op.low))
         return x if op.high == math.inf else opset.minimum(x, np.float32(op.high))
     return opset.clamp(x, op.low, op.high)
 
@@ -124,7 +124,10 @@ def _pool(node: Node, op: ops.Pool | ops.PoolIndices, x: Any) -> Any:
     result = int(isinstance(op, ops.PoolIndices))
     if any(isinstance(window, Adaptive) for window in active_windows(node).values()):
         sizes = _integers(node.shape[2:])
-        return opset.adaptive_avg_pool(x, sizes) if is_average else opset.adaptive_max_pool(x, sizes).output(result)
+        if is_average:
+            return opset.adaptive_avg_pool(x, sizes)
+        values, indices = opset.adaptive_max_pool(x, sizes, "i32").outputs()
+        return opset.convert(indices, ov.Type.i64) if result else values
     size, stride, dilation, before, after = zip(
         *((w.size, w.stride, w.dilation, *w.pad) for w in spatial_windows(node)), strict=True
     )

@@ -55,6 +55,7 @@ class Plan:
         self._scalars: dict[str, int] = {}
         self._axes: dict[Symbolic, tuple[Slot, int]] = {}
         self._sizes: dict[Symbolic, int] = {}
+        self._aliases: dict[int, int] = {}
         self._results: dict[tuple[str, tuple[int, ...]], list[Slot]] = {}
 
     def _add(self, value: pte.Value) -> int:
@@ -128,8 +129,19 @@ class Plan:
     def delegate(self, payload: Payload, reads: Sequence[Node], writes: Sequence[Node]) -> None:
         self.slots.update((node, self._tensor(node.type)) for node in writes)
         args = tuple(self.slots[node].index for node in (*reads, *writes))
-        self.calls.append(pte.DelegateCall(payload.backend, payload.data, payload.specs, args))
+        specs = dict(payload.specs)
+        if not payload.takes_scalars and not all(node.rank for node in (*reads, *writes)):
+            specs[pte.SCALARS_SPEC] = " ".join(map(str, args)).encode()
+            args = tuple(self._as_vector(self.slots[node]) for node in (*reads, *writes))
+        self.calls.append(pte.DelegateCall(payload.backend, payload.data, specs, args))
         self.named_data.update(payload.named_data)
+
+    def _as_vector(self, slot: Slot) -> int:
+        if slot.type.rank:
+            return slot.index
+        alias = self._tensor(slot.type.with_shape((1,))).index
+        self._aliases[alias] = slot.index
+        return alias
 
     def inline(self, part: Partition, call_kernels: Callable[[Plan, Node], Slot]) -> None:
         self.slots.update(zip(part.graph.inputs, map(self.slot, part.reads), strict=True))
@@ -142,11 +154,14 @@ class Plan:
         output_indices = tuple(self.slots[node].index for node in outputs)
         spans: dict[int, tuple[int, int]] = {}
         for step, used in enumerate([input_indices, *(call.args for call in self.calls), output_indices]):
-            for index in pte.with_members(self.values, used):
+            for index in (self._aliases.get(index, index) for index in pte.with_members(self.values, used)):
                 spans[index] = (spans.get(index, (step,))[0], step)
         planned = {i: value for i in spans if isinstance(value := self.values[i], pte.Tensor) and value.data is None}
         offsets, size = plan_memory([Lifetime(tensor.nbytes, *spans[index]) for index, tensor in planned.items()])
-        values = list(self.values)
-        for (index, tensor), offset in zip(planned.items(), offsets, strict=True):
-            values[index] = replace(tensor, offset=offset)
+        places = dict(zip(planned, offsets, strict=True))
+        places |= {alias: places[index] for alias, index in self._aliases.items()}
+        values = [
+            replace(value, offset=places.get(index, 0)) if isinstance(value, pte.Tensor) else value
+            for index, value in enumerate(self.values)
+        ]
         return pte.Program(values, input_indices, output_indices, self.calls, size + ARENA_SLACK, self.named_data)

@@ -168,6 +168,16 @@ def broadcast_as_product(node: Node) -> Node | None:
     return x if x.shape == node.shape else None
 
 
+def sign_by_saturation(node: Node) -> Node | None:
+    """Two products take even the smallest float32 past 1."""
+    if node.op != ops.Unary("sign") or node.dtype != FLOAT32 or node.inputs[0].quant:
+        return None
+    (x,) = node.inputs
+    for _ in range(2):
+        x = build.clamp(build.binary("mul", x, 2.0**80), -1, 1)
+    return x
+
+
 def widen_arithmetic(node: Node) -> Node | None:
     """A rewrite of float16 arithmetic would round at each of its steps, and bfloat16 has no operators."""
     is_exact = node.op.selects and not any(x.dtype == BFLOAT16 for x in node.inputs)
@@ -178,6 +188,7 @@ RULES = (
     widen_arithmetic,
     convert_through_float32,
     *pooling_rules(POOLS),
+    sign_by_saturation,
     decompose.expand_activation,
     decompose.expand_power,
     decompose.expand_division,
