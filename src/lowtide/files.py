@@ -9,19 +9,23 @@ from pathlib import Path
 from lowtide.errors import LowtideError
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes | bytearray | memoryview) -> None:
-    """Write beside `path`, then rename. A link is followed, and a device or pipe is written to as it is."""
+def write_atomically(path: str | os.PathLike[str], *parts: bytes | bytearray | memoryview, durable: bool = True) -> None:
+    """Write beside `path`, then rename. A link is followed, and a device or pipe is written to as it is.
+
+    Unless `durable`, a power cut may leave the new file incomplete.
+    """
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
     try:
         if Path(path).exists() and not Path(path).is_file():
-            Path(path).write_bytes(data)
+            Path(path).write_bytes(b"".join(parts))
             return
         try:
             with partial.open("xb") as file:
-                file.write(data)
+                file.writelines(parts)
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 import sys
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lowtide.errors import InputError
 from lowtide.ir import dims, ops
+from lowtide.ir.sizes import fits
 from lowtide.ir.types import BFLOAT16
 
 
@@ -42,7 +41,7 @@ def _prepared(value: Any, spec: ops.Input, sizes: dict[str, int]) -> np.ndarray:
         raise InputError(f"{expected}, and this {type(value).__name__} is no dense array: {error}") from error
     if array.dtype.kind in "OUS":
         raise InputError(f"{expected}, and is a {type(value).__name__}: pass a NumPy array or a torch tensor")
-    if not _fits(array.shape, spec.type.shape, sizes):
+    if not fits(array.shape, spec.type.shape, sizes):
         shape = ", ".join(map(str, array.shape))
         raise InputError(f"{expected}, and has shape [{shape}]{_shape_hint(array.shape, spec.type.shape, sizes)}")
     if array.dtype.name != spec.type.dtype.name:
@@ -50,35 +49,13 @@ def _prepared(value: Any, spec: ops.Input, sizes: dict[str, int]) -> np.ndarray:
     return np.require(array, spec.type.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
 
-def _size_with(dim: dims.Dim, sizes: dict[str, int], name: str, value: int) -> int:
-    return dims.bind(dim, sizes | {name: value})
-
-
-def _fits(shape: Sequence[int], expected: dims.Shape, sizes: dict[str, int]) -> bool:
-    """Whether the shape is allowed. If so, `sizes` gains the symbols that it settles."""
-    if len(shape) != len(expected):
-        return False
-    found = dict(sizes)
-    for size, dim in zip(shape, expected, strict=True):
-        for symbol in dims.symbols_of(dim):
-            if symbol.name not in found:  # an input's dimension grows with its one symbol
-                others = {other.name: other.low for other in dims.symbols_of(dim)} | found
-                allowed = range(symbol.low, symbol.high)
-                place = bisect.bisect_left(allowed, size, key=partial(_size_with, dim, others, symbol.name))
-                found[symbol.name] = symbol.low + place
-        if dims.bind(dim, found) != size:
-            return False
-    sizes.update(found)
-    return True
-
-
 def _shape_hint(shape: tuple[int, ...], expected: dims.Shape, sizes: dict[str, int]) -> str:
     if len(shape) == len(expected) >= 4:
         to_last = ops.channels_last_order(len(shape))
         for order, found in ((ops.inverse(to_last), "last"), (to_last, "first")):
-            if _fits(ops.reorder(shape, order), expected, dict(sizes)):
+            if fits(ops.reorder(shape, order), expected, dict(sizes)):
                 return f": it seems to have its channels {found}; reorder its axes with x.transpose{order}"
-    if _fits((1, *shape), expected, dict(sizes)):
+    if fits((1, *shape), expected, dict(sizes)):
         return ": add the batch axis with x[None]"
     bounds = [
         f"{symbol} is {sizes[symbol.name]} in another input"

@@ -1,0 +1,1 @@
+"""Turns a graph into vectorised machine code: fuse, place, tile, emit."""

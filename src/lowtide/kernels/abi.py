@@ -1,0 +1,65 @@
+"""What generated code and the runtime agree on. Loading cached code needs this and none of the generators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+RUN_TASK = "run_task"
+CALL = "lowtide_call"
+
+
+class Region(IntEnum):
+    """The base pointers of a call. The program's inputs, then its outputs, are numbered from `ARGUMENTS`."""
+
+    THREAD = 0
+    ARENA = 1
+    WEIGHTS = 2
+    TABLES = 3  # the table of calls, then the constants that may depend on the shapes
+    STATUS = 4
+    ARGUMENTS = 5
+
+
+class Job(IntEnum):
+    """The 64-bit words of one program's state for one call at a time. Base pointers follow, by region."""
+
+    RUN_TASK = 0
+    POOL = 2
+    THREADS = 3
+    THREAD_BYTES = 4
+    COUNTERS = 5  # a row of 64-bit counters for each thread, then a row of finished tasks; one column a step
+    COUNTER_ROW = 6
+    ARGUMENTS = 7
+    TUPLE_ITEMS = 8  # where a Python tuple keeps its items, and an array its data pointer
+    ARRAY_DATA = 9
+    TIMES = 10  # null, or room for a timespec before each step and after the last
+    STATUS = 11
+    BASES = 16
+
+
+class Pool(IntEnum):
+    """The 64-bit words that all programs share. Those that one thread polls lie apart from the rest."""
+
+    GENERATION = 0
+    JOB = 1
+    SLEEPERS = 2
+    ACTIVE = 16
+    BUSY = 32
+    STARTED = 33
+    NUMBERED = 34
+    MUTEX = 48
+    CONDITION = 64
+    WORDS = 80
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """What a profile says of a step. `bytes` is what it reads and writes outside a task's own buffers."""
+
+    kernels: str
+    layer: str
+    shape: Sequence[int]
+    flops: int
+    bytes: int
+    is_integer: bool

@@ -1,0 +1,86 @@
+"""Between stored elements and the form that registers compute in: float32, int32, int64 or one bit."""
+
+from __future__ import annotations
+
+from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT64, UINT8, DType, Quant
+from lowtide.kernels.emit.values import Value
+
+# Adding this to a float32 below 2**22 leaves the rounded integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+
+
+def stored_element(dtype: DType) -> str:
+    return "float" if dtype == FLOAT32 else f"i{dtype.itemsize * 8}"
+
+
+def working_element(dtype: DType) -> str:
+    return "float" if dtype in FLOATS else "i1" if dtype == BOOL else "i64" if dtype == INT64 else "i32"
+
+
+def widen(stored: Value, dtype: DType) -> Value:
+    if dtype == FLOAT16:
+        return stored.bitcast("half").convert("fpext", "float")
+    if dtype == BFLOAT16:
+        return (stored.convert("zext", "i32") << 16).bitcast("float")
+    if dtype == BOOL:
+        return stored.differs(0)
+    return stored.convert("zext" if dtype == UINT8 else "sext", working_element(dtype))
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    if dtype == FLOAT16:
+        return value.convert("fptrunc", "half").bitcast("i16")
+    if dtype == BFLOAT16:
+        bits = value.bitcast("i32")
+        to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return value.is_nan().select(0x7FC0, to_nearest_even).convert("trunc", "i16")
+    return value.convert("zext" if dtype == BOOL else "trunc", stored_element(dtype))
+
+
+def steps(stored: Value, quant: Quant) -> Value:
+    """A quantized value in units of its scale."""
+    whole = widen(stored, quant.dtype)
+    return (whole - quant.zero_point if quant.zero_point else whole).convert("sitofp", "float")
+
+
+def decode(stored: Value, dtype: DType, quant: Quant | None) -> Value:
+    return steps(stored, quant) * quant.scale if quant else widen(stored, dtype)
+
+
+def saturate(value: Value, low: float, high: float) -> Value:
+    """Limit a float that is about to become an integer. NaN gives `low`."""
+    value = (value > low).select(value, low)
+    return (value < high).select(value, high)
+
+
+def round_into(value: Value, dtype: DType, low: float, high: float) -> Value:
+    """Round half to even and saturate."""
+    if dtype.itemsize > 2:
+        return cast(saturate(value, low, min(high, 2**31 - 128)).apply("roundeven"), dtype)
+    return narrow((saturate(value, low, high) + _ROUNDER).bitcast("i32"), dtype)
+
+
+def encode(value: Value, dtype: DType, quant: Quant | None) -> Value:
+    if quant is None:
+        return narrow(value, dtype)
+    scaled = value.is_nan().select(0, value).fma(1 / quant.scale, quant.zero_point)
+    return round_into(scaled, dtype, *quant.limits)
+
+
+def rounded(value: Value, dtype: DType, quant: Quant | None) -> Value:
+    """What storing and loading the value would leave."""
+    return value if dtype == BOOL else decode(encode(value, dtype, quant), dtype, quant)
+
+
+def cast(value: Value, dtype: DType) -> Value:
+    """From any working form to that of `dtype`."""
+    target = working_element(dtype)
+    if value.element == target:
+        return value
+    if target == "i1":
+        return value.differs(0)
+    if value.element == "i1":
+        return value.convert("uitofp" if target == "float" else "zext", target)
+    if value.is_float:
+        return value.code.pure(target, value.lanes, f"freeze {value.convert('fptosi', target)}")
+    return value.convert("sitofp" if target == "float" else "sext" if target == "i64" else "trunc", target)

@@ -1,0 +1,171 @@
+"""SSA values with Python's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from lowtide.kernels.emit.function import Function
+
+_FLOATS = ("half", "float", "double")
+
+
+def type_name(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def _arithmetic(for_floats: str, for_integers: str, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def operator(self: Value, other: Operand) -> Value:
+        left, right = (self.like(other), self) if swapped else (self, self.like(other))
+        opcode = for_floats if self.is_float else for_integers
+        return self.code.pure(self.element, self.lanes, f"{opcode} {left}, {right.name}")
+
+    return operator
+
+
+def _comparison(for_floats: str, for_integers: str) -> Callable[[Value, Operand], Value]:
+    def operator(self: Value, other: Operand) -> Value:
+        opcode = f"fcmp {for_floats}" if self.is_float else f"icmp {for_integers}"
+        return self.code.pure("i1", self.lanes, f"{opcode} {self}, {self.like(other).name}")
+
+    return operator
+
+
+class Value:
+    """A scalar (`lanes` is 0) or a vector. Integers are signed. As a string, it is a typed LLVM operand."""
+
+    __slots__ = ("code", "element", "lanes", "name", "type")
+
+    def __init__(self, code: Function, element: str, lanes: int, name: str) -> None:
+        self.code, self.element, self.lanes, self.name = code, element, lanes, name
+        self.type = type_name(element, lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOATS
+
+    @property
+    def suffix(self) -> str:
+        """How an overloaded intrinsic's name spells this type."""
+        element = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def like(self, other: Operand) -> Value:
+        return other if isinstance(other, Value) else self.code.constant(other, self.element, self.lanes)
+
+    __add__, __radd__ = _arithmetic("fadd", "add"), _arithmetic("fadd", "add", swapped=True)
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swapped=True)
+    __mul__, __rmul__ = _arithmetic("fmul", "mul"), _arithmetic("fmul", "mul", swapped=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", "sdiv"), _arithmetic("fdiv", "sdiv", swapped=True)
+    __mod__ = _arithmetic("frem", "srem")
+    __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
+    __gt__, __ge__ = _comparison("ogt", "sgt"), _comparison("oge", "sge")
+    equals, differs = _comparison("oeq", "eq"), _comparison("une", "ne")
+    below_unsigned = _comparison("", "ult")
+
+    def __neg__(self) -> Value:
+        return self.code.pure(self.element, self.lanes, f"fneg {self}") if self.is_float else 0 - self
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __abs__(self) -> Value:
+        return self.apply("fabs") if self.is_float else (self < 0).select(-self, self)
+
+    def is_nan(self) -> Value:
+        return self.code.pure("i1", self.lanes, f"fcmp uno {self}, {self.name}")
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        text = f"select {self}, {typed.like(if_true)}, {typed.like(if_false)}"
+        return self.code.pure(typed.element, typed.lanes, text)
+
+    def apply(self, intrinsic: str, *others: Operand) -> Value:
+        """An LLVM intrinsic whose operands and result all have this value's type."""
+        operands = [self, *map(self.like, others)]
+        return self.code.intrinsic(f"llvm.{intrinsic}.{self.suffix}", self.element, self.lanes, operands)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        return self.apply("fmuladd", factor, addend)
+
+    def convert(self, opcode: str, element: str) -> Value:
+        if element == self.element:
+            return self
+        return self.code.pure(element, self.lanes, f"{opcode} {self} to {type_name(element, self.lanes)}")
+
+    def bitcast(self, element: str, lanes: int | None = None) -> Value:
+        lanes = self.lanes if lanes is None else lanes
+        return self.code.pure(element, lanes, f"bitcast {self} to {type_name(element, lanes)}")
+
+    def shuffle(self, other: Value | None, picks: list[int | None]) -> Value:
+        """Lanes of this vector followed by `other`. A pick of None may hold anything."""
+        if len(picks) == self.lanes and all(pick in (None, lane) for lane, pick in enumerate(picks)):
+            return self
+        mask = ", ".join("i32 undef" if pick is None else f"i32 {pick}" for pick in picks)
+        text = f"shufflevector {self}, {other or f'{self.type} undef'}, <{len(picks)} x i32> <{mask}>"
+        return self.code.pure(self.element, len(picks), text)
+
+    def splat(self, lanes: int) -> Value:
+        vector = type_name(self.element, lanes)
+        first = self.code.pure(self.element, lanes, f"insertelement {vector} poison, {self}, i32 0")
+        text = f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer"
+        return self.code.pure(self.element, lanes, text)
+
+    def lane(self, lane: int) -> Value:
+        return self.code.pure(self.element, 0, f"extractelement {self}, i32 {lane}")
+
+    def any(self) -> Value:
+        return self.bitcast(f"i{self.lanes}", 0).differs(0)
+
+
+Operand: TypeAlias = Value | float
+
+
+class Offset:
+    """A run-time integer plus a constant. Keeping the constant apart lets it become an address's displacement."""
+
+    __slots__ = ("base", "constant")
+
+    def __init__(self, base: Value, constant: int = 0) -> None:
+        self.base, self.constant = base, constant
+
+    def __add__(self, other: Index) -> Offset:
+        if isinstance(other, Offset):
+            return Offset(self.base + other.base, self.constant + other.constant)
+        return Offset(self.base, self.constant + other)
+
+    def __mul__(self, factor: int) -> Index:
+        if factor in (0, 1):
+            return self if factor else 0
+        return Offset(self.base * factor, self.constant * factor)
+
+    def __sub__(self, other: Index) -> Offset:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
+
+    def __floordiv__(self, divisor: int) -> Index:
+        """Of a value that is not negative."""
+        if divisor == 1:
+            return self
+        return Offset(self.base.code.pure("i64", 0, f"udiv {self.value}, {divisor}"))
+
+    def __mod__(self, divisor: int) -> Index:
+        return self - self // divisor * divisor if divisor > 1 else 0
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    @property
+    def value(self) -> Value:
+        return self.base + self.constant if self.constant else self.base
+
+
+Index: TypeAlias = Offset | int

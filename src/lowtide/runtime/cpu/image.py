@@ -1,0 +1,83 @@
+"""Everything that running one set of shapes takes: machine code, its table and its weights."""
+
+from __future__ import annotations
+
+import io
+import json
+import weakref
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import xxhash
+
+from lowtide.ir import Graph
+from lowtide.kernels.abi import StepSummary
+from lowtide.kernels.machine import compile_object
+from lowtide.kernels.processor import Processor
+from lowtide.runtime.cpu import cache
+from lowtide.runtime.cpu.memory import allocate
+
+Tensor = tuple[list[int], str]  # shape and dtype
+
+# Other shapes and other loads of a model mostly pack the same weights.
+_weights_in_use: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    arena_bytes: int
+    thread_bytes: int
+    threads: int
+    steps: list[StepSummary]
+    weights_digest: str
+    code_bytes: int
+
+
+@dataclass(frozen=True)
+class Image:
+    description: Description
+    code: bytes
+    table: np.ndarray
+    weights: np.ndarray
+
+    @staticmethod
+    def build(graph: Graph, processor: Processor, threads: int) -> Image:
+        from lowtide.kernels.plan import make_plan
+
+        plan = make_plan(graph, processor, threads)
+        code = compile_object(plan.source, processor)
+        table, weights = allocate(plan.tables.size), allocate(plan.weights.size)
+        plan.tables.write(table)
+        plan.weights.write(weights)
+        digest = xxhash.xxh3_128_hexdigest(weights)
+        inputs, outputs = (
+            [(list(n.type.sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.outputs)
+        )
+        description = Description(
+            inputs, outputs, plan.arena_bytes, plan.thread_bytes, plan.threads, plan.steps, digest, len(code)
+        )
+        return Image(description, code, table, _weights_in_use.setdefault(digest, weights))
+
+    def store(self, name: str) -> None:
+        if self.weights.size and not cache.holds(self.description.weights_digest):
+            cache.write(self.description.weights_digest, self.weights)
+        cache.write(name, b"".join([json.dumps(asdict(self.description)).encode(), b"\n", self.code, self.table.data]))
+
+    @staticmethod
+    def fetch(name: str) -> Image | None:
+        entry = cache.read(name)
+        if entry is None:
+            return None
+        stream = io.BytesIO(entry.data)
+        fields = json.loads(stream.readline())
+        description = Description(**fields | {"steps": [StepSummary(**step) for step in fields["steps"]]})
+        code = stream.read(description.code_bytes)
+        table = allocate(len(entry) - stream.tell())
+        stream.readinto(table.data)
+        digest = description.weights_digest
+        weights = _weights_in_use.get(digest)
+        if weights is None:
+            weights = cache.read(digest) if digest != xxhash.xxh3_128_hexdigest(b"") else allocate(0)
+        return None if weights is None else Image(description, code, table, _weights_in_use.setdefault(digest, weights))

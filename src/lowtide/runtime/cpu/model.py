@@ -1,0 +1,77 @@
+"""A graph for the host processor, specialised for each set of input shapes that it meets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import numpy as np
+
+from lowtide.errors import GraphError, InputError
+from lowtide.ir import Graph
+from lowtide.ir.rewrite import specialize
+from lowtide.ir.serialize import decode_graph
+from lowtide.ir.sizes import bind_sizes
+from lowtide.kernels.processor import Processor, host_processor
+from lowtide.runtime.cpu import cache
+from lowtide.runtime.cpu.executable import Executable
+from lowtide.runtime.cpu.image import Image
+from lowtide.runtime.cpu.threads import available_cores
+
+MAX_SHAPES = 64  # specialisations that a dynamic model keeps loaded
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def _load(graph: Callable[[], Graph], name: str | None, processor: Processor, threads: int) -> Executable:
+    image = Image.fetch(name) if name else None
+    if image is None:
+        image = Image.build(graph(), processor, threads)
+        if name:
+            image.store(name)
+    return Executable(image, processor)
+
+
+def _specialized(graph: Graph, name: str | None, processor: Processor, threads: int, shapes: Shapes) -> Executable:
+    sizes = bind_sizes(graph.inputs, shapes)
+    try:
+        return _load(lambda: specialize(graph, sizes), name and cache.entry_name(name, shapes), processor, threads)
+    except GraphError as error:
+        raise InputError(f"the model cannot take inputs of shapes {[list(s) for s in shapes]}: {error}") from error
+
+
+def _run_dynamic(executable: Callable[[Shapes], Executable], *inputs: np.ndarray) -> list[np.ndarray]:
+    if not all(type(x) is np.ndarray for x in inputs):
+        raise InputError("the inputs must be NumPy arrays")
+    return executable(tuple(x.shape for x in inputs)).run(*inputs)
+
+
+class CpuModel:
+    """`run` takes C-contiguous arrays of exactly the input types, and raises `InputError` for anything else.
+
+    `key` identifies the graph, such as by its file's checksum. With one, generated code is cached on disk.
+    """
+
+    run: Callable[..., list[np.ndarray]]
+
+    def __init__(
+        self,
+        source: Graph | bytes | bytearray | memoryview,
+        threads: int | None = None,
+        key: str | None = None,
+        processor: Processor | None = None,
+    ) -> None:
+        processor = processor or host_processor()
+        threads = min(threads or available_cores(), available_cores())
+        name = key and cache.entry_name(key, processor.key, threads)
+        self.executable: Callable[[Shapes], Executable]
+        if name and (image := Image.fetch(name)):
+            static = Executable(image, processor)
+        elif (graph := source if isinstance(source, Graph) else decode_graph(source)).symbols:
+            self.executable = lru_cache(MAX_SHAPES)(partial(_specialized, graph, name, processor, threads))
+            self.run = partial(_run_dynamic, self.executable)
+            return
+        else:
+            static = _load(lambda: graph, name, processor, threads)
+        self.executable = lambda shapes: static
+        self.run = static.run
