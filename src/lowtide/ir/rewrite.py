@@ -61,11 +61,20 @@ class Rewriter:
                     raise AssertionError(f"{rule_name(rule)} turned {node.type} into {replacement.type}")
                 self.applied.append((rule_name(rule), node))
                 fresh = topological([replacement], self._settled)
-                self._uses.subtract(node.inputs)
                 self._uses.update(source for new in fresh for source in new.inputs)
+                self._release(node.inputs, replacement)
                 self._settle(fresh, rules)
                 return self._settled[replacement]
         return node
+
+    def _release(self, nodes: Sequence[Node], kept: Node) -> None:
+        """Count one reader less for each node, and likewise for the inputs of those that are left with none."""
+        waiting = list(nodes)
+        while waiting:
+            node = waiting.pop()
+            self._uses[node] -= 1
+            if self._uses[node] == 0 and node is not kept:
+                waiting.extend(node.inputs)
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule], limit: int | None = None) -> Graph:

@@ -5,11 +5,15 @@ from lowtide.frontend.aten import (  # noqa: F401
     arithmetic,
     convolution,
     creation,
+    indexing,
     movement,
     normalization,
     pooling,
     products,
+    recurrent,
     reductions,
+    resizing,
+    transposed,
 )  # fmt: skip
 from lowtide.frontend.aten.table import IMPORTERS, Declined, Operator, TrainingMode, describe, imports
 

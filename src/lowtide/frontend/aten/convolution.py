@@ -1,24 +1,10 @@
-"""Convolution, plain and transposed."""
+"""Convolution in one, two and three dimensions."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-from lowtide.frontend.aten.operands import fixed, per_axis
+from lowtide.frontend.aten.operands import Sizes, fixed, per_axis
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, Sliding, build, ops
-
-Sizes = Sequence[int] | int
-
-
-def _convolve(x: Node, weight: Node, bias: Node | None, windows: Sequence[Sliding], groups: int) -> Node:
-    if not x.type.real.is_float:
-        raise Declined
-    y = build.apply(
-        ops.Conv(tuple(windows), groups), build.with_rank(x, weight.rank), weight, *([bias] if bias else [])
-    )
-    return build.reshape(y, y.shape[-x.rank :])
 
 
 @imports("conv1d", "conv2d", "conv3d")
@@ -31,6 +17,8 @@ def conv(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Node:
+    if not x.type.real.is_float:
+        raise Declined
     count = weight.rank - 2
     kernel = [fixed(size, "the kernel") for size in weight.shape[2:]]
     dilations = per_axis(dilation, count)
@@ -39,23 +27,7 @@ def conv(
         pads = [(total // 2, total - total // 2) for total in totals]
     else:
         pads = [(pad, pad) for pad in per_axis(0 if isinstance(padding, str) else padding, count)]
-    windows = [Sliding(*fields) for fields in zip(kernel, per_axis(stride, count), dilations, pads, strict=True)]
-    return _convolve(x, weight, bias, windows, fixed(groups, "the number of groups"))
-
-
-@imports("convolution", "_convolution")
-def convolution(
-    x: Node,
-    weight: Node,
-    bias: Node | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    *_: Any,
-) -> Node:
-    if transposed:
-        raise Declined
-    return conv(x, weight, bias, stride, padding, dilation, groups)
+    windows = tuple(Sliding(*fields) for fields in zip(kernel, per_axis(stride, count), dilations, pads, strict=True))
+    op = ops.Conv(windows, fixed(groups, "the number of groups"))
+    y = build.apply(op, build.with_rank(x, weight.rank), weight, *([bias] if bias else []))
+    return build.reshape(y, y.shape[-x.rank :])

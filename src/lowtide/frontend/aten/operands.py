@@ -17,6 +17,7 @@ from lowtide.ir.dims import Dim, Symbolic
 from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT64, DType
 
 Value: TypeAlias = Node | Symbolic | float
+Sizes: TypeAlias = Sequence[int] | int
 Axes: TypeAlias = Sequence[int] | int | None
 
 
@@ -31,7 +32,7 @@ def axes_of(x: Node, dims: Axes) -> list[int]:
     return sorted({dim % x.rank for dim in dims}) if dims and x.rank else list(range(x.rank))
 
 
-def per_axis(values: Sequence[int] | int, count: int) -> list[int]:
+def per_axis(values: Sizes, count: int) -> list[int]:
     """One static value for each spatial axis, from a number, a one-element list or a full list."""
     values = list(values) if isinstance(values, Sequence) else [values]
     return [fixed(value, "a window") for value in (values * count if len(values) == 1 else values)]

@@ -1,18 +1,16 @@
-"""Pooling, unpooling and resizing."""
+"""Pooling and unpooling."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from lowtide.frontend.aten.operands import per_axis
+from lowtide.frontend.aten.operands import Sizes, per_axis
 from lowtide.frontend.aten.table import Declined, imports
-from lowtide.ir import Adaptive, Node, Sampling, Sliding, TensorType, Window, build, ops
+from lowtide.ir import Adaptive, Node, Sliding, TensorType, Window, build, ops
 from lowtide.ir.dims import Dim, product
 from lowtide.ir.types import FLOAT32
-
-Sizes = Sequence[int] | int
 
 
 def _sliding_windows(
@@ -95,31 +93,3 @@ for _count in (1, 2, 3):
 for _count in (2, 3):
     imports(f"_adaptive_avg_pool{_count}d")(partial(adaptive_average_pool, _count))
     imports(f"max_unpool{_count}d")(partial(max_unpool, _count))
-
-Mode = Literal["nearest", "nearest_exact", "linear", "linear_corners"]
-
-
-def _resize(mode: Mode, x: Node, scales: Sequence[Any], result: TensorType) -> Node:
-    """`scales` is one list, or one argument per axis. Where given, they set the step in place of the sizes."""
-    factors = scales[0] if scales and isinstance(scales[0], list) else [*scales, None, None, None]
-    samplings: list[Sampling | None] = [None, None]
-    for length, outputs, factor in zip(x.shape[2:], result.shape[2:], factors, strict=False):
-        step = 1 / factor if factor and factor % 1 and mode != "linear_corners" else None
-        samplings.append(None if outputs == length else Sampling(outputs, mode, step))
-    return build.apply(ops.Resize(tuple(samplings)), x) if any(samplings) else x
-
-
-def resize_nearest(mode: Mode, x: Node, _: Any, *scales: Any, result: TensorType) -> Node:
-    return _resize(mode, x, scales, result)
-
-
-@imports("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
-def resize_linear(x: Node, _: Any, align_corners: bool, *scales: Any, result: TensorType) -> Node:
-    if not x.type.real.is_float:
-        raise Declined
-    return _resize("linear_corners" if align_corners else "linear", x, scales, result)
-
-
-for _count in (1, 2, 3):
-    imports(f"upsample_nearest{_count}d")(partial(resize_nearest, "nearest"))
-    imports(f"_upsample_nearest_exact{_count}d")(partial(resize_nearest, "nearest_exact"))

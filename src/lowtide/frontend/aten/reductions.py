@@ -6,7 +6,7 @@ import math
 from functools import partial
 from typing import Any, Literal
 
-from lowtide.frontend.aten.arithmetic import binary, isinf, power, square
+from lowtide.frontend.aten.arithmetic import isinf, power, square
 from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, tensor, widened
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
@@ -62,9 +62,9 @@ def moments(x: Node, axes: list[int], correction: float = 0) -> tuple[Node, Node
     mean = build.reduce("mean", x, axes)
     variance = build.reduce("mean", square(build.binary("sub", x, mean)), axes)
     if correction:
-        count = product(x.shape[axis] for axis in axes)
-        freedom = build.clamp(tensor(binary("sub", tensor(count, x.dtype), correction), x.dtype), 0)
-        variance = build.binary("mul", variance, build.binary("div", tensor(count, x.dtype), freedom))
+        count = tensor(product(x.shape[axis] for axis in axes), variance.dtype)
+        freedom = build.clamp(build.binary("sub", count, correction), 0)
+        variance = build.binary("mul", variance, build.binary("div", count, freedom))
     return variance, mean
 
 

@@ -157,7 +157,7 @@ _REDUCTIONS = [
     _layer("adaptive_max_pool2d", "AdaptiveMaxPool2d((4, 3))"),
     _code("max_unpool1d", "F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2)", SIGNAL),
     _code("max_unpool2d", "F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=(6, 7))"),
-    _code("max_unpool3d", "F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2)", VOLUME),
+    _code("max_unpool3d", "F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2)", Data((1, 2, 4, 4, 6))),
     *_functions("mean sum max min argmax argmin var std", IMAGE),
     _code("amax and amin", "x.amax((1, 3)), x.amin(-1, keepdim=True)"),
     _code("prod", "x.prod(1)"),

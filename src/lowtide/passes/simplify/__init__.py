@@ -1,0 +1,57 @@
+"""Rewrites that leave less work for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import partial
+
+from lowtide.ir import Graph, Node, ops
+from lowtide.ir.rewrite import Rewriter, Rule
+from lowtide.passes.simplify import arithmetic, layers, movement, windows
+from lowtide.passes.simplify.movement import nest_concats
+
+__all__ = ["nest_concats", "simplify"]
+
+
+def simplify(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    shared = rewriter.is_shared
+    table: dict[type[ops.Op], list[Rule]] = {
+        ops.Binary: [
+            arithmetic.drop_neutral_operand,
+            arithmetic.drop_broadcasts,
+            arithmetic.recognize_activation,
+            arithmetic.drop_sign_and_magnitude,
+            partial(layers.fold_affine_after, shared),
+        ],
+        ops.Where: [arithmetic.drop_broadcasts],
+        ops.Clamp: [partial(arithmetic.merge_clamps, shared)],
+        ops.Conv: [windows.absorb_padding, partial(layers.fold_affine_before, shared)],
+        ops.Linear: [partial(layers.fold_affine_before, shared)],
+        ops.Pool: [windows.absorb_padding, windows.plain_pool, partial(layers.average_first, shared)],
+        ops.PoolIndices: [windows.plain_indices],
+        ops.Reduce: [partial(layers.average_first, shared)],
+        ops.Reshape: [movement.merge_reshapes],
+        ops.Transpose: [movement.merge_transposes],
+        ops.Slice: [movement.merge_slices, movement.slice_concat],
+    }
+    return rewriter.run([partial(_by_operator, table), partial(_reuse, {})])
+
+
+def _by_operator(table: dict[type[ops.Op], list[Rule]], node: Node) -> Node | None:
+    # Rounding to integers is part of a quantized node's meaning, so such a node stays as it is.
+    if node.quant or any(source.quant for source in node.inputs):
+        rules = [rule for rule in table.get(type(node.op), ()) if rule in _KEEP_QUANTIZATION]
+    else:
+        rules = table.get(type(node.op), [])
+    return next((result for rule in rules if (result := rule(node))), None)
+
+
+_KEEP_QUANTIZATION = (windows.plain_pool, windows.plain_indices)
+
+
+def _reuse(seen: dict[Hashable, Node], node: Node) -> Node:
+    """The first node that computes the same thing."""
+    if not node.is_constant:
+        return seen.setdefault((node.op, node.inputs, node.quant), node)
+    return seen.setdefault((node.type, node.data.tobytes()), node) if node.data.size == 1 else node
