@@ -22,7 +22,7 @@ def quantize(graph: Graph, batches: Any, runner: Runner, scheme: Scheme) -> Grap
     graph = prepare(graph, scheme.constraints)
     statistics = calibrate(graph, stream, runner, with_covariances=scheme.options.rounding == "compensated")
     integer = integer_nodes(graph, statistics.ranges, scheme.constraints)
-    scales = choose_scales(graph, integer, statistics.ranges, scheme)
+    scales = choose_scales(graph, integer, statistics, scheme)
     return convert(graph, integer, scales, statistics.covariances, scheme)
 
 

@@ -22,10 +22,11 @@ Runner: TypeAlias = Callable[[Graph], Callable[..., Sequence[np.ndarray]]]
 class Statistics:
     ranges: dict[Node, Range]  # of float32 tensors; one whose range follows from its neighbours' is left out
     covariances: dict[Node, Covariance]  # of the inputs of each layer with weights
+    samples: int
 
 
 def calibrate(
-    graph: Graph, samples: Iterable[Sequence[np.ndarray]], runner: Runner, *, with_covariances: bool
+    graph: Graph, calls: Iterable[Sequence[np.ndarray]], runner: Runner, *, with_covariances: bool
 ) -> Statistics:
     layers = [node for node in graph.operations if has_constant_weights(node)] if with_covariances else []
     covariances = {layer: Covariance(layer) for layer in layers if not layer.inputs[0].is_constant}
@@ -36,14 +37,17 @@ def calibrate(
 
     constants = {source for node in graph.operations for source in real_operands(node) if source.is_constant}
     ranges = {node: _range(node, node.data) for node in constants}
-    for sample in samples:
-        values = dict(zip([*graph.inputs, *computed], [*sample, *run(*sample)], strict=True))
+    samples = 0
+    for arrays in calls:
+        values = dict(zip([*graph.inputs, *computed], [*arrays, *run(*arrays)], strict=True))
         for node in measured:
             seen = _range(node, values[node])
             ranges[node] = Range.hull([ranges.get(node, seen), seen])
         for layer, covariance in covariances.items():
             covariance.add(values[layer.inputs[0]])
-    return Statistics(ranges, covariances)
+        samples += max((len(array) for array in arrays[:1] if array.ndim > 1), default=1)
+        del values  # before the next call makes more
+    return Statistics(ranges, covariances, max(samples, 1))
 
 
 def _measured(graph: Graph) -> list[Node]:

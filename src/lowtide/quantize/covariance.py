@@ -8,7 +8,7 @@ import numpy as np
 
 from lowtide.ir import Node, ops
 
-BLOCK = 576  # the most weights of one output whose errors offset each other; cost grows with it, accuracy hardly
+BLOCK = 288  # the most weights of one output whose errors offset each other; cost grows with it, accuracy hardly
 _FIRST_ROWS = 1024  # positions drawn from the first sample; later ones need fewer
 _LEAST_ROWS = 64
 

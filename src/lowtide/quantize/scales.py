@@ -11,9 +11,10 @@ import numpy as np
 
 from lowtide.ir import Graph, Node, Quant, ops
 from lowtide.ir.dims import product, upper_bound
-from lowtide.ir.types import FLOAT32
+from lowtide.ir.types import FLOAT32, INT16
+from lowtide.quantize.calibrate import Statistics
 from lowtide.quantize.options import Scheme
-from lowtide.quantize.regions import Range, has_constant_weights, real_operands, relevant_ranges
+from lowtide.quantize.regions import EVERYTHING, Range, has_constant_weights, real_operands, relevant_ranges
 
 _SMALLEST_RANGE = 1e-12
 _LARGEST_RANGE = 1e30
@@ -37,9 +38,9 @@ def quant_for(values: Range, scheme: Scheme) -> Quant:
     return Quant(scheme.dtype, (scale,), limits.min + round(-low / scale))
 
 
-def choose_scales(graph: Graph, integer: Container[Node], ranges: Mapping[Node, Range], scheme: Scheme) -> Scales:
+def choose_scales(graph: Graph, integer: Container[Node], statistics: Statistics, scheme: Scheme) -> Scales:
     """Tensors joined by operations that need no arithmetic form a group, with one scale that covers them all."""
-    relevant = relevant_ranges(graph)
+    ranges, relevant = _with_headroom(graph, statistics, scheme), relevant_ranges(graph)
     tensors = [node for node in graph.nodes if node.dtype == FLOAT32 and not node.is_constant]
     sharing = {node for node in tensors if node in integer and _shares_scale(node, relevant)}
     group = _groups(tensors, sharing)
@@ -69,6 +70,27 @@ def _shares_scale(node: Node, relevant: Mapping[Node, Range]) -> bool:
         case ops.Pool("average", _, None) | ops.Resize() | ops.Where():
             return True
     return node.op.selects
+
+
+def _with_headroom(graph: Graph, statistics: Statistics, scheme: Scheme) -> dict[Node, Range]:
+    """What a trained layer gives on new data exceeds what it gave in calibration: the more so, the less was seen.
+
+    Saturating costs far more than a coarser step, above all once pooling has left one value for each feature.
+    """
+    learned: set[Node] = set()
+    for node in graph.operations:
+        if has_constant_weights(node) or not learned.isdisjoint(node.inputs):
+            learned.add(node)
+    ranges = dict(statistics.ranges)
+    for node in learned.intersection(ranges):
+        match node.op:
+            case ops.Softmax(log=False) | ops.Unary("sigmoid" | "hardsigmoid" | "tanh"):
+                continue
+        is_pooled = all(dim == 1 for dim in node.shape[2:])
+        factor = 2.0 if scheme.dtype == INT16 else (1.3 if is_pooled else 1.0) + 0.2 / statistics.samples
+        bounds = Range(min(node.op.low, 0), max(node.op.high, 0)) if isinstance(node.op, ops.Clamp) else EVERYTHING
+        ranges[node] = Range(*(end * factor for end in ranges[node])).within(bounds)
+    return ranges
 
 
 def _groups(tensors: list[Node], sharing: Container[Node]) -> dict[Node, Node]:

@@ -11,7 +11,6 @@ from lowtide.quantize.covariance import Covariance
 from lowtide.quantize.options import Scheme
 
 _PANEL = 32  # weights rounded between two matrix products
-_DAMPING = (0.01, 0.1, 0.3)
 
 
 def quantize_weights(layer: Node, source: Quant, result: Quant, covariance: Covariance | None, scheme: Scheme) -> Node:
@@ -72,6 +71,6 @@ def _compensated(steps: np.ndarray, covariance: Covariance, limit: int) -> np.nd
 def _damped(covariance: Covariance) -> np.ndarray:
     """The moments, drawn towards those of unrelated inputs, for which plain rounding is best, when data is scarce."""
     energy = np.einsum("...ii->...i", covariance.sums).mean(-1)[..., None, None]
-    damping = _DAMPING[0] + _DAMPING[1] * covariance.width / covariance.rows + _DAMPING[2] / covariance.samples
+    damping = 0.003 + 0.02 * covariance.width / covariance.rows + 0.2 / covariance.samples
     identity = np.eye(covariance.width, dtype=np.float32)
     return covariance.sums / np.maximum(energy, np.finfo(np.float32).tiny) + damping * identity
