@@ -65,6 +65,9 @@ class Target:
     prepare: Callable[[Graph], Graph] | None = None
     """The target's own passes over the whole graph, after quantizing and before `check`."""
 
+    leaves_to_host: Check = lambda node: None
+    """The reason why the host makes a conversion that rules may use all the same, such as widening indices."""
+
     dynamic: bool = False
     """Whether a model may have dynamic dimensions at all. `check` judges each node's."""
 

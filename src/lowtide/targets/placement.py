@@ -29,13 +29,15 @@ def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
     """Raises `UnsupportedError`, naming every operation that can run nowhere."""
     if target.prepare:
         graph = target.prepare(graph)
-    lowered = lower(with_own_outputs(graph), target.check, target.rules if rewrites or not target.emit else ())
+    rules = target.rules if rewrites or not target.emit else ()
+    lowered = lower(with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else target.check(n), rules)
     graph, refused, applied = with_own_outputs(lowered.graph), dict(lowered.refused), list(lowered.rewrites)
     if not target.falls_back:
         _require_none_refused(target, [(node.origin, str(refusal)) for node, refusal in refused.items()])
         whole = Partition(graph, target.emit is not None, graph.inputs, graph.outputs, tuple(graph.operations))
         return Placement(target, graph, [whole], {}, applied)
 
+    refused |= {node: reason for node in graph.operations if (reason := target.leaves_to_host(node))}
     for node in graph.outputs:
         if isinstance(node.op, ops.Reshape) and node.inputs[0].is_constant:
             refused[node] = _CONSTANT_COPY
