@@ -1,0 +1,1 @@
+"""Runs the payloads of the Arm targets with the tools that Arm publishes."""

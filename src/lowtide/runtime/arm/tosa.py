@@ -1,0 +1,34 @@
+"""Runs TOSA on Arm's reference model, which also checks it against the specification at level 8K."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowtide.errors import VendorError
+from lowtide.ir.types import TensorType
+from lowtide.runtime.arm import worker
+from lowtide.runtime.delegate import Delegate, Runner
+
+
+def open_delegate(delegate: Delegate) -> Runner:
+    return open_tosa(bytes(delegate.data), delegate.outputs)
+
+
+def open_tosa(tosa: bytes, outputs: Sequence[TensorType]) -> Runner:
+    if not importlib.util.find_spec("tosa_reference_model"):
+        raise VendorError("running TOSA needs Arm's reference model: pip install 'lowtide[tosa]'")
+    return lambda *arrays: worker.call("The TOSA reference model", _run, tosa, arrays, outputs)
+
+
+def _run(tosa: bytes, arrays: Sequence[np.ndarray], outputs: Sequence[TensorType]) -> list[np.ndarray]:
+    import tosa_reference_model as model
+
+    results, status = model.run(tosa, [np.atleast_1d(array) for array in arrays], tosa_level="EIGHTK")
+    if status != model.GraphStatus.TOSA_VALID:
+        raise VendorError(f"its verdict is {status.name}")
+    return [
+        np.array(result).view(type.dtype).reshape(type.sizes) for result, type in zip(results, outputs, strict=True)
+    ]

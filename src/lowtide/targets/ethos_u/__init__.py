@@ -1,0 +1,55 @@
+"""Arm's Ethos-U55, U65 and U85, through TOSA and Vela."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from lowtide.errors import FormatError, VendorError
+from lowtide.formats.vela import write_stream
+from lowtide.ir import Graph
+from lowtide.runtime.arm.ethos_u import STAND_IN
+from lowtide.targets.base import Payload, Target
+from lowtide.targets.ethos_u import limits, vela
+from lowtide.targets.tosa.common import Folder, Keep, tosa_target
+
+# The system configuration and the memory mode of each family's reference platform.
+_DEFAULTS = {
+    "u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
+    "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
+}
+
+
+def target(
+    name: str,
+    precision: str,
+    *,
+    system_config: str | None = None,
+    memory_mode: str | None = None,
+    config: str | os.PathLike[str] | None = None,
+    optimise: str = "Performance",
+    arena_cache_size: int | None = None,
+    intermediates: Folder = None,
+) -> Target:
+    family = name.split("-")[1]
+    system, memory = _DEFAULTS[family]
+    settings = vela.Settings(
+        name, system_config or system, memory_mode or memory, vela.config_path(config), optimise, arena_cache_size
+    )
+    support = limits.U85 if family == "u85" else limits.U55
+    compile = partial(_payload, settings, intermediates is not None)
+    return replace(tosa_target(name, support, compile, intermediates), note=STAND_IN)
+
+
+def _payload(settings: vela.Settings, verbose: bool, tosa: bytes, graph: Graph, keep: Keep) -> Payload:
+    compiled = vela.compile_tosa(tosa, settings, verbose)
+    for ending, data in compiled.files.items():
+        keep(ending, data)
+    try:
+        compiled.stream.require_suits([node.type for node in graph.inputs], [node.type for node in graph.outputs])
+    except FormatError as error:
+        raise VendorError(f"Vela's output is unusable: {error}") from error
+    specs = {key: getattr(settings, key).encode() for key in ("accelerator_config", "system_config", "memory_mode")}
+    return Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates, stand_in=tosa)

@@ -1,0 +1,35 @@
+"""From a graph that is laid out to a TOSA file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowtide.ir import Graph, Node, ops
+from lowtide.targets.tosa import elementwise, movement, normalization, pooling, products, reductions  # noqa: F401
+from lowtide.targets.tosa.serialize import serialize
+from lowtide.targets.tosa.table import EMITTERS, shape_of
+from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, constant
+
+
+def leaf(node: Node) -> Tensor:
+    """A node as a constant, or else as an input."""
+    return constant(node.data) if node.is_constant else Tensor(shape_of(node), node.dtype)
+
+
+def emit_node(node: Node, inputs: Sequence[Tensor]) -> Tensor:
+    if type(node.op) not in EMITTERS:
+        raise Inexpressible(f"TOSA has no {node.op.operator if isinstance(node.op, ops.Foreign) else node.op.name}")
+    result = EMITTERS[type(node.op)](node, node.op, *inputs)
+    assert (result.shape, result.dtype) == (shape_of(node), node.dtype), f"{node} became {result.dtype}{result.shape}"
+    return result
+
+
+def emit_graph(graph: Graph) -> bytes:
+    made: dict[Node, Tensor] = {}
+    for node in graph.nodes:
+        is_leaf = isinstance(node.op, ops.Input | ops.Constant)
+        made[node] = leaf(node) if is_leaf else emit_node(node, [made[source] for source in node.inputs])
+    outputs: list[Tensor] = []
+    for result in (made[node] for node in graph.outputs):
+        outputs.append(result if result.inputs and result not in outputs else apply("IDENTITY", result))
+    return serialize([made[node] for node in graph.inputs], outputs)

@@ -1,0 +1,77 @@
+"""Integer arithmetic that stands for real numbers: rescaling and lookup tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lowtide.ir.types import INT8, INT16, INT32, DType, Quant
+from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, constant
+
+_MAX_SHIFT = 62
+_TABLE_STEP = 128  # a 16-bit table has an entry for every 128th input, and interpolates between them
+
+
+def rescale(x: Tensor, factor: float | np.ndarray, dtype: DType, zero_in: int = 0, zero_out: int = 0) -> Tensor:
+    """`(x - zero_in) * factor + zero_out`, rounded and saturated. Several factors go along the last axis."""
+    if any(zero and held != INT8 for zero, held in ((zero_in, x.dtype), (zero_out, dtype))):
+        raise Inexpressible("only an int8 tensor has a zero point", "quantize 16-bit tensors symmetrically")
+    factors = np.atleast_1d(np.asarray(factor, np.float64))
+    bits = 15 if x.dtype == INT48 else 31
+    shifts = np.minimum(bits - np.frexp(factors)[1], _MAX_SHIFT)
+    if shifts.min() < 2:
+        raise Inexpressible(f"a rescale cannot multiply by {factors.max():.3g}", "calibrate on data with a wider range")
+    multipliers = np.minimum(np.rint(np.ldexp(factors, shifts)), 2**bits - 1)
+    operands = (constant(multipliers, INT16 if bits == 15 else INT32), constant(shifts, INT8))
+    return apply(
+        "RESCALE",
+        x,
+        *operands,
+        constant(zero_in, x.dtype),
+        constant(zero_out, dtype),
+        dtype=dtype,
+        scale32=bits == 31,
+        rounding_mode="SINGLE_ROUND",
+        per_channel=len(factors) > 1,
+        input_unsigned=False,
+        output_unsigned=False,
+    )
+
+
+def widen(x: Tensor, quant: Quant, step: float | None = None) -> Tensor:
+    """As int32 multiples of `step`, by default the tensor's own, with no zero point."""
+    factor = quant.scale / step if step else 1.0
+    return x if x.dtype == INT32 and factor == 1 else rescale(x, factor, INT32, quant.zero_point)
+
+
+def narrow(x: Tensor, step: float | np.ndarray, quant: Quant) -> Tensor:
+    """Multiples of `step`, in the quantization `quant`."""
+    factor = step / quant.scale
+    is_there = x.dtype == quant.dtype and np.all(factor == 1) and not quant.zero_point
+    return x if is_there else rescale(x, factor, quant.dtype, 0, quant.zero_point)
+
+
+def requantize(x: Tensor, old: Quant | None, new: Quant | None, factor: float = 1.0) -> Tensor:
+    """`x * factor` in another quantization."""
+    if old == new and factor == 1:
+        return x
+    if not (old and new):
+        raise Inexpressible("an operator's tensors are all quantized or all float", "quantize the whole layer")
+    if x.data is not None:
+        return constant(new.quantize(old.dequantize(x.data) * factor))
+    return rescale(x, factor * old.scale / new.scale, new.dtype, old.zero_point, new.zero_point)
+
+
+def look_up(x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+    """`function` of each stored value, rounded to the dtype of `x`, which is int8 or int16."""
+    info = np.iinfo(x.dtype)
+    step = 1 if x.dtype == INT8 else _TABLE_STEP
+    points = np.arange(info.min, info.max + min(step, 2), step, dtype=np.float64)
+    with np.errstate(all="ignore"):
+        entries = np.clip(np.rint(np.nan_to_num(function(points))), info.min, info.max)
+    if x.dtype == INT8:
+        return apply("TABLE", x, constant(entries, INT8))
+    for index in range(1, len(entries)):  # the slope between two entries must fit 16 bits too
+        entries[index] = min(max(entries[index], entries[index - 1] + info.min), entries[index - 1] + info.max)
+    return rescale(apply("TABLE", x, constant(entries, INT16), dtype=INT32), 1 / _TABLE_STEP, INT16)

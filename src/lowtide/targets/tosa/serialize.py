@@ -1,0 +1,69 @@
+"""Writes TOSA 1.0 flatbuffers with Arm's serializer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowtide.targets.tosa.tensors import Tensor, in_order
+
+_DTYPES = {
+    "bool": "BOOL",
+    "int8": "INT8",
+    "int16": "INT16",
+    "int32": "INT32",
+    "int64": "INT48",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+}
+# The serializer's name for an operator's attributes, where it is not the operator's in title case.
+_ATTRIBUTE_NAMES = {"ARGMAX": "ArgMax", "INTDIV": "IntDiv", "MATMUL": "MatMul"}
+_WITH_NAN_MODE = ("ARGMAX", "CLAMP", "MAXIMUM", "MINIMUM", "MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")
+_SHARED_SIZE = 8  # constants up to this size, such as shapes and zero points, are written once
+
+
+def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytes:
+    import tosa_serializer as tosa
+
+    writer = tosa.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
+    block = writer.currRegion.currBasicBlock
+    names: dict[Tensor, str] = {}
+    shared: dict[object, str] = {}
+    for tensor in dict.fromkeys([*inputs, *in_order(outputs)]):
+        name = names[tensor] = f"{tensor.operator.lower() or 'input'}_{len(names)}"
+        dtype = (
+            tosa.DType.SHAPE if tensor.operator == "CONST_SHAPE" else getattr(tosa.DType, _DTYPES[tensor.dtype.name])
+        )
+        if tensor.data is None:
+            block.addTensor(name, tensor.shape, dtype)
+            if tensor.operator:
+                operands = [names[source] for source in tensor.inputs]
+                writer.addOperator(getattr(tosa.Op, tensor.operator), operands, [name], _attributes(tosa, tensor))
+            continue
+        if tensor.data.size <= _SHARED_SIZE:
+            names[tensor] = shared.setdefault((dtype, tensor.shape, tensor.data.tobytes()), name)
+        if names[tensor] == name:
+            writer.addConst(tensor.shape, dtype, np.ascontiguousarray(tensor.data), name)
+    for tensor in inputs:
+        block.addInput(names[tensor])
+    for tensor in outputs:
+        block.addOutput(names[tensor])
+    return writer.serialize()
+
+
+def _attributes(tosa: Any, tensor: Tensor) -> Any:
+    values = dict(tensor.attributes)
+    if tensor.operator in _WITH_NAN_MODE:
+        values["nan_mode"] = tosa.NanPropagationMode.PROPAGATE
+    if "acc_type" in values:
+        values["acc_type"] = getattr(tosa.DType, _DTYPES[values["acc_type"].name])
+    for key, enum in (("rounding_mode", tosa.RoundingMode), ("mode", tosa.ResizeMode)):
+        if key in values:
+            values[key] = getattr(enum, values[key])
+    name = _ATTRIBUTE_NAMES.get(tensor.operator) or "".join(map(str.capitalize, tensor.operator.split("_")))
+    attributes = tosa.TosaSerializerAttribute()
+    getattr(attributes, f"{name}Attribute")(**values)
+    return attributes

@@ -1,0 +1,133 @@
+"""TOSA operators as plain values, which can be inspected before they are serialized."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowtide.ir.ops import reorder
+from lowtide.ir.types import BOOL, INT8, INT32, INT64, DType
+from lowtide.passes.lower import Refusal
+
+# TOSA has no 64-bit tensors, so that dtype is free to stand for its 48-bit accumulator.
+INT48 = INT64
+_COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL")
+_serials = itertools.count()
+
+
+class Inexpressible(Exception):
+    """Raised by an emitter that has no TOSA for a node."""
+
+    def __init__(self, limit: str, remedy: str = "use another operator") -> None:
+        self.refusal = Refusal(limit, remedy)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """The result of one operator, or an input of the graph if `operator` is empty."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    operator: str = ""
+    inputs: tuple[Tensor, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    data: np.ndarray | None = None
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """Every tensor that `outputs` need, each after its inputs."""
+    found, waiting = set(), list(outputs)
+    while waiting:
+        if (tensor := waiting.pop()) not in found:
+            found.add(tensor)
+            waiting += tensor.inputs
+    return sorted(found, key=lambda tensor: tensor.serial)
+
+
+def apply(
+    operator: str, *inputs: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None, **attributes: Any
+) -> Tensor:
+    """The result has the first input's shape and dtype, unless they are given."""
+    shape = inputs[0].shape if shape is None else tuple(shape)
+    return Tensor(shape, inputs[0].dtype if dtype is None else dtype, operator, inputs, attributes)
+
+
+def constant(values: Any, dtype: DType | None = None) -> Tensor:
+    data = np.atleast_1d(np.asarray(values, dtype))
+    return Tensor(data.shape, data.dtype, "CONST", data=data)
+
+
+def scalar(value: float, like: Tensor) -> Tensor:
+    return constant(np.full((1,) * like.rank, value), like.dtype)
+
+
+def shape_constant(values: Sequence[int]) -> Tensor:
+    return Tensor((len(values),), INT64, "CONST_SHAPE", data=np.array(values, INT64))
+
+
+def elementwise(operator: str, *operands: Tensor | float, **attributes: Any) -> Tensor:
+    """Operands broadcast, and a number takes the dtype of the last tensor."""
+    like = [operand for operand in operands if isinstance(operand, Tensor)][-1]
+    inputs = [operand if isinstance(operand, Tensor) else scalar(operand, like) for operand in operands]
+    shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    if operator == "MUL":
+        inputs.append(constant(attributes.pop("shift", 0), INT8))
+    dtype = BOOL if operator in _COMPARISONS else INT32 if operator == "MUL" and like.dtype.kind == "i" else like.dtype
+    return apply(operator, *inputs, shape=shape, dtype=dtype, **attributes)
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    x = x.inputs[0] if x.operator == "RESHAPE" else x
+    if x.shape == tuple(shape):
+        return x
+    return (
+        apply("RESHAPE", x, shape_constant(shape), shape=shape) if x.data is None else constant(x.data.reshape(shape))
+    )
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    shape = reorder(x.shape, order)
+    longer = [axis for axis in order if x.shape[axis] != 1]
+    if longer == sorted(longer):
+        return reshape(x, shape)
+    return (
+        apply("TRANSPOSE", x, shape=shape, perms=list(order)) if x.data is None else constant(x.data.transpose(order))
+    )
+
+
+def cut(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return (
+        x if x.shape == tuple(sizes) else apply("SLICE", x, shape_constant(starts), shape_constant(sizes), shape=sizes)
+    )
+
+
+def tile(x: Tensor, shape: Sequence[int]) -> Tensor:
+    multiples = [new // old for new, old in zip(shape, x.shape, strict=True)]
+    return x if x.shape == tuple(shape) else apply("TILE", x, shape_constant(multiples), shape=shape)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else apply("CAST", x, dtype=dtype)
+
+
+def reduce(operator: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """TOSA reduces one axis at a time, so neighbouring ones are merged first."""
+    result = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    longer = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
+    runs = [
+        (reduced, int(np.prod([size for _, size in run]))) for reduced, run in itertools.groupby(longer, lambda p: p[0])
+    ]
+    if len(axes) > 1 and runs:
+        x, axes = reshape(x, [size for _, size in runs]), [axis for axis, (reduced, _) in enumerate(runs) if reduced]
+    for axis in reversed(axes):
+        x = apply(operator, x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=axis)
+    return reshape(x, result)
