@@ -61,7 +61,7 @@ def _run_guarded(executable, inputs, at_end, shift):
 def run_kernels(graph, inputs, processor=None, threads=2):
     """The outputs, which must not depend on where in memory anything lies."""
     processor = processor or host_processor()
-    executable = Executable(Image.build(graph, processor, threads), processor)
+    executable = Executable(Image.build(graph, processor, threads))
     first, *others = (_run_guarded(executable, inputs, *place) for place in ((True, 0), (False, 0), (False, 1)))
     for other in others:
         assert [array.tobytes() for array in other] == [array.tobytes() for array in first]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import cache
 
@@ -28,11 +29,11 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _target_machine(processor: Processor, *, jit: bool) -> llvm.TargetMachine:
+def _target_machine(processor: Processor) -> llvm.TargetMachine:
     _initialize()
     features = ",".join(f"+{feature}" for feature in sorted(processor.features))
     target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.cpu, features, opt=2, reloc="pic", codemodel="small", jit=jit)
+    return target.create_target_machine(processor.cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
 def _parse(source: str, processor: Processor) -> llvm.ModuleRef:
@@ -43,28 +44,35 @@ def _parse(source: str, processor: Processor) -> llvm.ModuleRef:
 
 
 def compile_object(source: str, processor: Processor) -> bytes:
-    with _lock, _target_machine(processor, jit=False) as machine, _parse(source, processor) as module:
+    with _lock, _target_machine(processor) as machine, _parse(source, processor) as module:
         module.verify()
         return machine.emit_object(module)
 
 
 def compile_assembly(source: str, processor: Processor) -> str:
-    with _lock, _target_machine(processor, jit=False) as machine, _parse(source, processor) as module:
+    with _lock, _target_machine(processor) as machine, _parse(source, processor) as module:
         return machine.emit_assembly(module)
 
 
-class LoadedObject:
-    """Executable for as long as this lives."""
+def _unload(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
+    library.close()
+    linker.close()
 
-    def __init__(self, code: bytes, processor: Processor) -> None:
+
+class LoadedFunction:
+    """A function of an object file, at `address` for as long as this lives."""
+
+    def __init__(self, code: bytes, name: str) -> None:
         with _lock:
-            self._engine = llvm.create_mcjit_compiler(_parse("", processor), _target_machine(processor, jit=True))
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-
-    def address(self, function: str) -> int:
-        return self._engine.get_function_address(function)
-
-    def keep_for_ever(self) -> None:
-        """For code that other threads may still be in when the interpreter exits."""
-        self._engine.detach()
+            _initialize()
+            # JITLink keeps code within reach of its constants; the older linker may put them gigabytes apart.
+            linker = llvm.create_lljit_compiler(use_jit_link=True)
+            library = (
+                llvm.JITLibraryBuilder()
+                .add_object_img(code)
+                .add_current_process()
+                .export_symbol(name)
+                .link(linker, name)
+            )
+        self.address: int = library[name]
+        weakref.finalize(self, _unload, library, linker).atexit = False

@@ -10,8 +10,7 @@ from lowtide.errors import InputError
 from lowtide.ir.memory import align
 from lowtide.ir.types import DTYPES
 from lowtide.kernels.abi import RUN_TASK, Job, Region
-from lowtide.kernels.machine import LoadedObject
-from lowtide.kernels.processor import Processor
+from lowtide.kernels.machine import LoadedFunction
 from lowtide.runtime.cpu.image import Image
 from lowtide.runtime.cpu.memory import allocate
 from lowtide.runtime.cpu.threads import scheduler
@@ -55,10 +54,9 @@ class Workspace:
 
 
 class Executable:
-    def __init__(self, image: Image, processor: Processor) -> None:
+    def __init__(self, image: Image) -> None:
         self.image = image
-        self._code = LoadedObject(image.code, processor)
-        self._run_task = self._code.address(RUN_TASK)
+        self._code = LoadedFunction(image.code, RUN_TASK)
         self.call, self._pool = scheduler()
         about = image.description
         self._inputs, self._outputs = (
@@ -67,7 +65,7 @@ class Executable:
         self._idle = [self.workspace()]
 
     def workspace(self) -> Workspace:
-        return Workspace(self.image, self._run_task, self._pool)
+        return Workspace(self.image, self._code.address, self._pool)
 
     def run(self, *inputs: np.ndarray) -> list[np.ndarray]:
         """Every line here counts: a small kernel takes less time than this function."""

@@ -29,7 +29,7 @@ def _load(graph: Callable[[], Graph], name: str | None, processor: Processor, th
         image = Image.build(graph(), processor, threads)
         if name:
             image.store(name)
-    return Executable(image, processor)
+    return Executable(image)
 
 
 def _specialized(graph: Graph, name: str | None, processor: Processor, threads: int, shapes: Shapes) -> Executable:
@@ -66,7 +66,7 @@ class CpuModel:
         name = key and cache.entry_name(key, processor.key, threads)
         self.executable: Callable[[Shapes], Executable]
         if name and (image := Image.fetch(name)):
-            static = Executable(image, processor)
+            static = Executable(image)
         elif (graph := source if isinstance(source, Graph) else decode_graph(source)).symbols:
             self.executable = lru_cache(MAX_SHAPES)(partial(_specialized, graph, name, processor, threads))
             self.run = partial(_run_dynamic, self.executable)

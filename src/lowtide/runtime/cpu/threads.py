@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from lowtide.kernels.abi import CALL, Pool
-from lowtide.kernels.machine import LoadedObject, compile_object
+from lowtide.kernels.machine import LoadedFunction, compile_object
 from lowtide.kernels.processor import host_processor
 from lowtide.runtime.cpu import cache as code_cache
 
@@ -41,10 +41,10 @@ def _start() -> tuple[Callable[[ctypes.c_void_p, tuple[np.ndarray, ...]], int], 
 
         code = compile_object(scheduler_source(processor), processor)
         code_cache.write(name, code)
-    loaded = LoadedObject(code if cached is None else cached.tobytes(), processor)
-    entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(loaded.address(CALL))
+    loaded = LoadedFunction(code if cached is None else cached.tobytes(), CALL)
+    entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(loaded.address)
     # Workers outlive the interpreter, so their code and their pool are never freed.
-    loaded.keep_for_ever()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
     pool = (_libc.calloc(Pool.WORDS + 16, 8) + 127) // 128 * 128
     _reset(pool)
     os.register_at_fork(after_in_child=lambda: _reset(pool))

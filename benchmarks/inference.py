@@ -1,0 +1,105 @@
+"""The cpu target beside ExecuTorch XNNPACK, ONNX Runtime, OpenVINO and eager PyTorch, with equal threads."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+import typer
+from torch.utils._pytree import tree_leaves
+
+import lowtide
+from benchmarks import peers, workloads
+from benchmarks.timing import alternate, geometric_mean
+from lowtide.formats import pte
+from lowtide.kernels.processor import avx2_processor
+from lowtide.runtime.cpu import CpuModel
+from lowtide.runtime.cpu.threads import available_cores
+
+NETWORK_SUITES = {"networks": workloads.TUNED, "others": workloads.OTHERS, "beyond": workloads.BEYOND_CONVOLUTIONS}
+
+
+def _workloads(names: list[str], batch: int, size: int | None, seed: int) -> Iterator[workloads.Workload]:
+    for name in names:
+        if name == "pools":
+            yield from workloads.common_pools()
+        elif name == "random-pools":
+            yield from workloads.random_pools(40, seed)
+        else:
+            yield from (workloads.network(each, batch, size) for each in NETWORK_SUITES.get(name, [name]))
+
+
+def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: bool) -> dict[str, peers.Engine]:
+    model, inputs = workload.built
+    calibration = [inputs] if precision == "int8" else None
+    file = lowtide.compile(workload.exported, precision=precision, calibration=calibration).to_bytes()
+    engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
+    if avx2:
+        (delegate,) = pte.read_program(memoryview(file)).calls
+        engines["Lowtide AVX2"] = partial(
+            CpuModel(delegate.data, threads, processor=avx2_processor()).run, *peers.arrays(workload)
+        )
+    with torch.no_grad():
+        expected = tree_leaves(model(*inputs))[0].numpy()
+    for engine in engines.values() if precision == "float" else []:
+        np.testing.assert_allclose(tree_leaves(engine())[0], expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    return engines
+
+
+def _peers(workload: workloads.Workload, precision: str, threads: int) -> dict[str, peers.Engine]:
+    engines = {}
+    for name, make in peers.PEERS[precision].items():
+        try:
+            engine = make(workload, precision, threads)
+            engine()
+            engines[name] = engine
+        except Exception as error:
+            print(f"{name} cannot run {workload.name}: {str(error).strip().splitlines()[0]:.100}", file=sys.stderr)
+    return engines
+
+
+def main(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="pools, random-pools, networks, others, beyond, or a network's name")
+    ] = None,
+    precision: Literal["float", "int8"] = "float",
+    threads: int = available_cores(),
+    batch: int = 1,
+    size: int | None = None,
+    seed: int = 0,
+    rounds: int = 5,
+    avx2: Annotated[bool, typer.Option(help="Also time code held to AVX2. The peers keep the host's.")] = False,
+    save: Annotated[Path | None, typer.Option(help="Write the times as JSON.")] = None,
+) -> None:
+    """Print a table of milliseconds, and how many times faster Lowtide is than the best peer."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    columns = ["Lowtide", *["Lowtide AVX2"] * avx2, *peers.PEERS[precision]]
+    print(f"| Workload | {' | '.join(columns)} | Speed-up |\n|---|{'--:|' * (len(columns) + 1)}")
+    results, ratios = {}, []
+    for workload in _workloads(names or ["networks"], batch, size, seed):
+        others = _peers(workload, precision, threads)
+        engines = _lowtide(workload, precision, threads, avx2) | others
+        times = results[workload.name] = (
+            alternate(engines, rounds, 0.04 if " on " in workload.name else 0.15) if rounds else {}
+        )
+        if times:
+            ratios.append(min(times[name] for name in others) / times["Lowtide"])
+            cells = [f"{times[name] * 1e3:.3g}" if name in times else "fails" for name in columns]
+            print(f"| {workload.name} | {' | '.join(cells)} | {ratios[-1]:.2f} |", flush=True)
+    if ratios:
+        print(f"\nGeometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}, on {threads} threads.")
+    if save:
+        save.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    typer.run(main)

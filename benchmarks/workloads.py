@@ -1,0 +1,120 @@
+"""What the benchmarks run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from random import Random
+
+import torch
+from torch import nn
+
+from tests.support import networks
+
+TUNED = (*networks.CONVOLUTIONAL, "resnet50")
+OTHERS = (
+    "alexnet", "efficientnet_b0", "inception_v3", "mnasnet0_5", "mobilenet_v3_large", "regnet_x_400mf",
+    "regnet_y_400mf", "resnext50_32x4d", "shufflenet_v2_x1_0", "vgg11", "timm:ghostnet_100", "timm:hrnet_w18_small",
+    "timm:repvgg_a0", "timm:xception41",
+)  # fmt: skip
+BEYOND_CONVOLUTIONS = (
+    "convnext_tiny", "swin_t", "maxvit_t", *networks.PRETRAINED, *networks.VIDEO, *networks.SEGMENTATION, "audio",
+)  # fmt: skip
+
+
+@dataclass
+class Workload:
+    name: str
+    make: Callable[[], tuple[nn.Module, tuple[torch.Tensor, ...]]]
+
+    @cached_property
+    def built(self) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+        return self.make()
+
+    @cached_property
+    def exported(self) -> torch.export.ExportedProgram:
+        return torch.export.export(*self.built)
+
+    @property
+    def file_stem(self) -> str:
+        return re.sub(r"\W+", "_", self.name)
+
+
+def network(name: str, batch: int = 1, size: int | None = None) -> Workload:
+    details = [f"batch {batch}"] * (batch > 1) + [f"size {size}"] * bool(size)
+    return Workload(", ".join([name, *details]), partial(networks.network, name, batch, size))
+
+
+class Mean(nn.Module):
+    def __init__(self, *axes: int) -> None:
+        super().__init__()
+        self.axes = axes
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.mean(self.axes)
+
+
+def pool(layer: str, *shape: int) -> Workload:
+    def make() -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+        return eval(layer, {**vars(nn), "Mean": Mean}), (torch.randn(shape),)
+
+    return Workload(f"{layer} on {'x'.join(map(str, shape))}", make)
+
+
+def common_pools() -> list[Workload]:
+    """Layers of well-known networks."""
+    return [
+        pool("MaxPool2d(3, 2, 1)", 1, 64, 112, 112),
+        pool("MaxPool2d(2)", 1, 6, 28, 28),
+        pool("MaxPool2d(2)", 1, 64, 224, 224),
+        pool("MaxPool2d(3, 2, ceil_mode=True)", 8, 128, 55, 55),
+        pool("MaxPool2d(3, 1, 1)", 1, 480, 14, 14),
+        pool("MaxPool2d(13, 1, 6)", 1, 512, 20, 20),
+        pool("MaxPool2d(2, return_indices=True)", 1, 64, 96, 96),
+        pool("AvgPool2d(3, 1, 1)", 1, 192, 35, 35),
+        pool("AvgPool2d(2)", 4, 128, 56, 56),
+        pool("AdaptiveAvgPool2d(1)", 1, 1280, 7, 7),
+        pool("AdaptiveAvgPool2d(6)", 1, 512, 60, 47),
+        pool("AdaptiveMaxPool2d(7)", 2, 256, 38, 50),
+        pool("MaxPool3d(3, 2, 1)", 1, 32, 16, 56, 56),
+        pool("AvgPool3d(2)", 1, 64, 8, 28, 28),
+        pool("MaxPool1d(4)", 1, 64, 16000),
+        pool("AvgPool1d(5, 2, 2)", 2, 128, 999),
+        pool("Mean(2, 3)", 8, 96, 56, 56),
+        pool("Mean(1)", 1, 197, 768),
+    ]
+
+
+def _random_layer(random: Random, axes: int, shortest: int) -> str:
+    size = min(random.choice([2, 2, 3, 3, 3, 4, 5, 7, 9, 16] if axes < 3 else [2, 3]), shortest)
+    window = f"{size}, {random.choice([1, 2, 2, size])}, {random.choice([0, size // 2])}"
+    ceil_mode = ", ceil_mode=True" * (random.random() < 0.25)
+    bins = random.randint(1, min(shortest, 12))
+    reduced = sorted(random.sample(range(1, axes + 2), random.randint(1, axes)))
+    return random.choice(
+        [
+            *[f"MaxPool{axes}d({window}{ceil_mode})"] * 3,
+            f"MaxPool{axes}d({window}, dilation=2)" if 2 * size <= shortest else f"MaxPool{axes}d({size})",
+            f"MaxPool{axes}d({window}, return_indices=True)",
+            *[f"AvgPool{axes}d({window}{ceil_mode})"] * 2,
+            f"AvgPool{axes}d({window}, count_include_pad=False)",
+            f"LPPool{axes}d(2, {size})",
+            f"AdaptiveAvgPool{axes}d({bins})",
+            f"AdaptiveMaxPool{axes}d({bins})",
+            *[f"Mean({', '.join(map(str, reduced))})"] * 2,
+        ]
+    )
+
+
+def random_pools(count: int, seed: int) -> list[Workload]:
+    """Every kind, 1-d to 3-d, at batch 1 to 8, from 6x28x28 to 64x224x224 elements."""
+    random, result = Random(seed), []
+    while len(result) < count:
+        axes = random.choice([1, 2, 2, 2, 3])
+        lengths = [int(2 ** random.uniform(*{1: (6, 14), 2: (2.9, 7.8), 3: (2.4, 6)}[axes])) for _ in range(axes)]
+        shape = (random.choice([1, 1, 1, 2, 4, 8]), int(2 ** random.uniform(1.6, 9)), *lengths)
+        if 6 * 28 * 28 <= torch.Size(shape).numel() <= 64 * 224 * 224:
+            result.append(pool(_random_layer(random, axes, min(lengths)), *shape))
+    return result
