@@ -11,13 +11,13 @@ from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, tensor, widen
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import product
-from lowtide.ir.types import BOOL, UINT8
+from lowtide.ir.types import BOOL, INT8
 
 Kind = Literal["sum", "mean", "max", "min", "prod"]
 
 
 def _numeric(x: Node) -> Node:
-    return build.cast(x, UINT8) if x.dtype == BOOL else x
+    return build.cast(x, INT8) if x.dtype == BOOL else x
 
 
 def reduce(kind: Kind, x: Node, dims: Axes = None, *_: Any, result: TensorType, **__: Any) -> Node:
@@ -33,7 +33,7 @@ imports("amin", "min.default")(partial(reduce, "min"))
 
 def _quantifier(kind: Kind, x: Node, dims: Axes = None, *_: Any, result: TensorType) -> Node:
     axes = [] if dims == [] else axes_of(x, dims)
-    return build.reshape(build.reduce(kind, build.cast(build.cast(x, BOOL), UINT8), axes), result.shape)
+    return build.reshape(build.reduce(kind, build.cast(build.cast(x, BOOL), INT8), axes), result.shape)
 
 
 imports("any")(partial(_quantifier, "max"))

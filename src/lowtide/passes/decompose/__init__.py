@@ -15,6 +15,7 @@ from lowtide.passes.decompose.arithmetic import (
 )
 from lowtide.passes.decompose.movement import (
     broadcast_as_concat,
+    halve_transpose,
     narrow_concat,
     pad_as_concat,
     resize_by_axis,
@@ -35,7 +36,8 @@ from lowtide.passes.decompose.ranks import lower_axis_rank, lower_elementwise_ra
 
 __all__ = [
     "broadcast_as_concat", "conv1d_as_2d", "conv3d_as_2d", "division_as_reciprocal", "expand_activation",
-    "expand_division", "expand_power", "expand_prelu", "linear_as_conv", "linear_as_matmul", "lower_axis_rank",
+    "expand_division", "expand_power", "expand_prelu", "halve_transpose",
+    "linear_as_conv", "linear_as_matmul", "lower_axis_rank",
     "lower_elementwise_rank", "lower_transpose_rank", "matmul_as_batch", "narrow_concat", "normalize_by_parts",
     "pad_as_concat", "resize_by_axis", "separate_requantization", "softmax_by_parts", "softmax_on_last_axis",
     "split_groups", "take_as_product", "take_as_slices", "through_float", "unit_step_slices",

@@ -10,6 +10,7 @@ from lowtide.ir.types import INT8, INT32
 from lowtide.passes.decompose.ranks import around
 from lowtide.passes.pooling.movement import subsample
 
+_SHORTEST_HALVED = 32
 _MOST_SLICES = 64
 _REVERSED_AT_ONCE = 8
 
@@ -163,3 +164,14 @@ def _resampled(x: Node, axis: int, sampling: Sampling) -> Node:
         return build.apply(ops.Take(axis), x, build.constant(low, INT32))
     repeated = build.broadcast(build.reshape(x, (outer * length, 1, inner)), (outer * length, repeats, inner))
     return build.reshape(repeated, ops.replaced(x.shape, axis, len(low)))
+
+
+def halve_transpose(node: Node) -> Node | None:
+    """For a target that limits a transpose's size: each half of the longest axis apart."""
+    if not isinstance(node.op, ops.Transpose) or not node.type.is_static or max(node.type.sizes) < _SHORTEST_HALVED:
+        return None
+    length = max(node.type.sizes)
+    place = node.type.sizes.index(length)
+    ends = ((0, length // 2), (length // 2, length - length // 2))
+    halves = (build.slice_axis(node.inputs[0], node.op.order[place], start, size) for start, size in ends)
+    return build.concat([build.transpose(half, node.op.order) for half in halves], place, node.quant)
