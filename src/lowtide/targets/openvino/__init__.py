@@ -26,7 +26,8 @@ _SETTINGS = {
 
 def emit(device: str, graph: Graph, number: int) -> Payload:
     stream = io.BytesIO()
-    with failing_to(f"compile partition {number}, which ends at {graph.outputs[0].origin}"):
+    layers = [node.origin for node in graph.operations if node.origin.operator] or ["a copy"]
+    with failing_to(f"compile partition {number}, from {layers[0]} to {layers[-1]}"):
         core().compile_model(convert(graph), device, _SETTINGS.get(device.partition(".")[0], {})).export_model(stream)
     data = pin_precision(stream.getbuffer()) if device == "CPU" else stream.getvalue()
     return Payload(BACKEND, data, {"device": device.encode()}, takes_scalars=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.ir import Graph, Node, Quant, TensorType
+from lowtide.ir import Graph, Node, Quant, TensorType, ops
 from lowtide.ir.types import FLOAT32
 from lowtide.runtime.openvino import as_tensor
 from lowtide.targets.openvino.operators import OPERATORS, element_type, opset, ov
@@ -48,7 +48,8 @@ def _reshaped(value: Any, sizes: tuple[int, ...]) -> Any:
 
 def _keeps_quantization(node: Node) -> bool:
     alike = all(source.quant == node.quant for source in node.inputs if source.type.real.is_float)
-    return node.op.selects and alike
+    # Without a FakeQuantize between them, OpenVINO folds a pad into an int8 average, and loses its zero point.
+    return node.op.selects and alike and not isinstance(node.op, ops.Pad)
 
 
 def convert(graph: Graph) -> Any:

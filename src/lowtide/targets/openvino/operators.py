@@ -86,7 +86,11 @@ def _unary(node: Node, op: ops.Unary, x: Any) -> Any:
 
 
 def _binary(node: Node, op: ops.Binary, a: Any, b: Any) -> Any:
-    return (_LOGICAL if node.dtype == BOOL and op.function in _LOGICAL else BINARY)[op.function](a, b)
+    function = (_LOGICAL if node.dtype == BOOL and op.function in _LOGICAL else BINARY)[op.function]
+    if not any(x.is_constant and x.rank > 1 and 1 not in x.shape[:2] for x in node.inputs):
+        return function(a, b)
+    # OpenVINO would fold a constant that varies on both leading axes into a FakeQuantize that it cannot run.
+    return opset.squeeze(function(opset.unsqueeze(a, _integers(0)), opset.unsqueeze(b, _integers(0))), _integers(0))
 
 
 def _clamp(node: Node, op: ops.Clamp, x: Any) -> Any:
@@ -108,14 +112,16 @@ def _cast(node: Node, op: ops.Cast, x: Any) -> Any:
 def _slice(node: Node, op: ops.Slice, x: Any) -> Any:
     ends = np.array(op.starts) + np.array(op.sizes) * op.steps
     ends[ends < 0] = np.iinfo(np.int32).min  # -1 would mean the last cell
-    return opset.slice(x, _integers(op.starts), _integers(ends), _integers(op.steps))
+    unmasked = [0] * node.rank
+    return opset.strided_slice(x, _integers(op.starts), _integers(ends), _integers(op.steps), unmasked, unmasked)
 
 
 def _pad(node: Node, op: ops.Pad, x: Any) -> Any:
     before, after = map(_integers, zip(*op.pads, strict=True))
     value = np.array(op.value, np.float32 if node.type.real.is_float else node.dtype)
-    if node.quant:
-        value = node.quant.dequantize(node.quant.quantize(value))
+    if node.quant:  # a little inside the range, or OpenVINO's own rounding may leave it
+        steps = np.array(node.quant.limits) + np.array([0.25, -0.25]) - node.quant.zero_point
+        value = np.array(np.clip(value, *steps * node.quant.scale), np.float32)
     return opset.pad(x, before, after, "constant", opset.constant(value))
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from lowtide.ir import Node, ops
 from lowtide.ir.types import FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from lowtide.passes import decompose
-from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
+from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
+from lowtide.passes.pooling.windows import pad_explicitly
 from lowtide.passes.precision import in_float32
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.openvino import operators
@@ -49,14 +50,22 @@ def _check_operator(node: Node) -> Refusal | None:
             return lacks("OpenVINO", node)
         case ops.Softmax(masked=True):
             return Refusal("OpenVINO's softmax gives NaN for a wholly masked row", "call softmax yourself")
+        case ops.Pool() if node.inputs[0].quant and counts_padding(node):
+            return Refusal("OpenVINO's int8 average counts padding without its zero point", "pad explicitly")
         case ops.Conv(windows) if len(windows) > 3:
             return Refusal("a convolution has at most 3 spatial axes", "use fewer")
     return None
 
 
+def pad_quantized_average(node: Node) -> Node | None:
+    is_affected = isinstance(node.op, ops.Pool) and node.inputs[0].quant and counts_padding(node)
+    return pad_explicitly(node, POOLS) if is_affected else None
+
+
 RULES = (
     in_float32,
     *pooling_rules(POOLS),
+    pad_quantized_average,
     decompose.expand_activation,
     decompose.expand_prelu,
     decompose.expand_division,

@@ -5,7 +5,8 @@ from __future__ import annotations
 from lowtide.quantize.options import Constraints
 from lowtide.targets.base import Target
 from lowtide.targets.xnnpack.nodes import emit
-from lowtide.targets.xnnpack.support import RULES, check, keeps_float
+from lowtide.targets.xnnpack.rules import RULES
+from lowtide.targets.xnnpack.support import check, keeps_float
 from lowtide.targets.xnnpack.tuning import finish, layout
 
 

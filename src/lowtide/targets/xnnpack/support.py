@@ -1,4 +1,4 @@
-"""What XNNPACK runs, and the rewrites that lead there."""
+"""What XNNPACK runs."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from functools import partial
 import numpy as np
 
 from lowtide.formats.xnnpack import MAX_RANK
-from lowtide.ir import Node, build, ops
+from lowtide.ir import Node, ops
 from lowtide.ir.dims import Symbolic, lower_bound
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8
-from lowtide.passes import decompose
-from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
-from lowtide.passes.precision import in_float32
+from lowtide.passes.pooling import PoolLimits, check_pooling
 from lowtide.quantize.options import is_delicate
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.xnnpack import nodes
@@ -148,61 +146,3 @@ def _check_quantized(node: Node) -> Refusal | None:
         case ops.Movement() | ops.Pool() | ops.Clamp() | ops.Resize():
             return None if len(set(quants)) == 1 else Refusal("this operator keeps one quantization", _USE_FLOAT)
     return Refusal("XNNPACK has this operator in float only", _USE_FLOAT)
-
-
-def convert_through_float32(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Cast) or FLOAT32 in (node.dtype, node.inputs[0].dtype):
-        return None
-    if not node.type.real.is_float or not node.inputs[0].type.real.is_float:
-        return None
-    return Node(node.op, [build.cast(node.inputs[0], FLOAT32)], node.quant)
-
-
-def broadcast_as_product(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Broadcast) or not node.type.is_float:
-        return None
-    (x,) = node.inputs
-    for axis, size in enumerate(node.shape):
-        if size != x.shape[axis] and isinstance(size, int):
-            x = build.binary("mul", x, build.constant(ops.along(np.ones(size), axis, x.rank), x.dtype))
-    return x if x.shape == node.shape else None
-
-
-def sign_by_saturation(node: Node) -> Node | None:
-    """Two products take even the smallest float32 past 1."""
-    if node.op != ops.Unary("sign") or node.dtype != FLOAT32 or node.inputs[0].quant:
-        return None
-    (x,) = node.inputs
-    for _ in range(2):
-        x = build.clamp(build.binary("mul", x, 2.0**80), -1, 1)
-    return x
-
-
-def widen_arithmetic(node: Node) -> Node | None:
-    """A rewrite of float16 arithmetic would round at each of its steps, and bfloat16 has no operators."""
-    is_exact = node.op.selects and not any(x.dtype == BFLOAT16 for x in node.inputs)
-    return None if is_exact else in_float32(node)
-
-
-RULES = (
-    widen_arithmetic,
-    convert_through_float32,
-    *pooling_rules(POOLS),
-    sign_by_saturation,
-    decompose.expand_activation,
-    decompose.expand_power,
-    decompose.expand_division,
-    decompose.softmax_by_parts,
-    decompose.normalize_by_parts,
-    decompose.conv1d_as_2d,
-    decompose.conv3d_as_2d,
-    decompose.linear_as_matmul,
-    decompose.matmul_as_batch,
-    partial(decompose.narrow_concat, limit=nodes.MAX_CONCAT),
-    decompose.unit_step_slices,
-    decompose.take_as_slices,
-    decompose.resize_by_axis,
-    broadcast_as_product,
-    decompose.broadcast_as_concat,
-    decompose.through_float,
-)

@@ -1,0 +1,81 @@
+"""The rewrites that lead to what XNNPACK runs, cheapest first."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from lowtide.ir import Node, Quant, build, ops
+from lowtide.ir.types import BFLOAT16, FLOAT32, INT8
+from lowtide.passes import decompose
+from lowtide.passes.pooling import pooling_rules
+from lowtide.passes.precision import in_float32
+from lowtide.targets.xnnpack import nodes
+from lowtide.targets.xnnpack.support import POOLS
+
+
+def convert_through_float32(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Cast) or FLOAT32 in (node.dtype, node.inputs[0].dtype):
+        return None
+    if not node.type.real.is_float or not node.inputs[0].type.real.is_float:
+        return None
+    return Node(node.op, [build.cast(node.inputs[0], FLOAT32)], node.quant)
+
+
+def broadcast_as_product(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Broadcast) or not node.type.is_float:
+        return None
+    (x,) = node.inputs
+    for axis, size in enumerate(node.shape):
+        if size != x.shape[axis] and isinstance(size, int):
+            x = build.binary("mul", x, build.constant(ops.along(np.ones(size), axis, x.rank), x.dtype))
+    return x if x.shape == node.shape else None
+
+
+def sign_by_saturation(node: Node) -> Node | None:
+    """Two products take even the smallest float32 past 1."""
+    if node.op != ops.Unary("sign") or node.dtype != FLOAT32 or node.inputs[0].quant:
+        return None
+    (x,) = node.inputs
+    for _ in range(2):
+        x = build.clamp(build.binary("mul", x, 2.0**80), -1, 1)
+    return x
+
+
+def silu_in_integers(node: Node) -> Node | None:
+    if node.op != ops.Unary("silu") or not node.quant or not node.inputs[0].quant:
+        return None
+    (x,) = node.inputs
+    return build.binary("mul", x, build.unary("sigmoid", x, quant=Quant(INT8, (1 / 255,), -128)), node.quant)
+
+
+def widen_arithmetic(node: Node) -> Node | None:
+    """A rewrite of float16 arithmetic would round at each of its steps, and bfloat16 has no operators."""
+    is_exact = node.op.selects and not any(x.dtype == BFLOAT16 for x in node.inputs)
+    return None if is_exact else in_float32(node)
+
+
+RULES = (
+    widen_arithmetic,
+    convert_through_float32,
+    *pooling_rules(POOLS),
+    sign_by_saturation,
+    silu_in_integers,
+    decompose.expand_activation,
+    decompose.expand_power,
+    decompose.expand_division,
+    decompose.softmax_by_parts,
+    decompose.normalize_by_parts,
+    decompose.conv1d_as_2d,
+    decompose.conv3d_as_2d,
+    decompose.linear_as_matmul,
+    decompose.matmul_as_batch,
+    partial(decompose.narrow_concat, limit=nodes.MAX_CONCAT),
+    decompose.unit_step_slices,
+    decompose.take_as_slices,
+    decompose.resize_by_axis,
+    broadcast_as_product,
+    decompose.broadcast_as_concat,
+    decompose.through_float,
+)
