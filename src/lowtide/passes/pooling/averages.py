@@ -14,11 +14,12 @@ from lowtide.ir.types import FLOAT32, INT8, Quant
 from lowtide.ir.windows import Sliding
 from lowtide.passes.pooling import geometry
 from lowtide.passes.pooling.limits import PoolLimits
-from lowtide.passes.pooling.movement import scaled, widened
+from lowtide.passes.pooling.movement import scaled, split_axis, subsample, widened
 from lowtide.passes.pooling.windows import only_window
 
 # Up to this many cells, a float convolution is cheaper than a pool with a second pass over the data.
 SMALL_FILTER = 25
+FEW_TAPS = 8
 MAX_MATRIX = 1 << 20
 
 
@@ -43,10 +44,30 @@ def depthwise_convolution(node: Node, limits: PoolLimits) -> Node | None:
     # 16-bit floats would round the weights, and so bias every result alike.
     if not x.quant and (x.dtype != FLOAT32 or math.prod(sizes) > SMALL_FILTER):
         return None
-    if any(window.stride > limits.max_stride for window in windows):
+    # A long stride wastes work in a convolution, which pays only where it saves rounding to the input's coarser steps.
+    if node.quant == x.quant and any(window.stride > limits.max_stride for window in windows):
         return None
     weight = _weights(np.ones((channels, 1, *sizes), np.int8), np.array([divisor]), x)
     return build.apply(ops.Conv(windows, channels), x, weight, quant=node.quant)
+
+
+def interleave_taps(node: Node, limits: PoolLimits) -> Node | None:
+    """Lay the cells of one short window side by side along another axis: one axis fewer, and still one rounding."""
+    pool, (x,) = geometry.pool_of(node), node.inputs
+    windows = geometry.sliding_windows(node)
+    if len(windows) < 3 or not x.quant or not pool.divisor or windows != geometry.active_windows(node):
+        return None
+    axis = min(windows, key=lambda axis: windows[axis].size)
+    short, last = windows.pop(axis), max(windows)
+    taps, wide = short.size, windows[last]
+    if taps > FEW_TAPS or wide.dilation > 1 or not isinstance(x.shape[axis], int):
+        return None
+    x = build.pad(x, {axis: short.pad})
+    cells = [subsample(x, axis, tap * short.dilation, static(node.shape[axis]), short.stride) for tap in range(taps)]
+    x = build.concat([split_axis(tap, last, 1) for tap in cells], last + 1)
+    x = build.reshape(x, ops.replaced(cells[0].shape, last, x.shape[last] * taps))
+    windows[last] = Sliding(wide.size * taps, wide.stride * taps, pad=(wide.pad[0] * taps, wide.pad[1] * taps))
+    return build.pool("average", x, windows, pool.divisor, node.quant)
 
 
 def correct_divisor(node: Node, limits: PoolLimits) -> Node | None:

@@ -9,6 +9,7 @@ from enum import Enum
 from lowtide.ir import ops
 from lowtide.ir.dims import upper_bound
 from lowtide.ir.graph import Node
+from lowtide.ir.types import INT32
 from lowtide.ir.windows import Adaptive, Sliding
 from lowtide.passes.lower import Refusal
 from lowtide.passes.pooling import geometry
@@ -125,5 +126,5 @@ def _reduction_obstacles(node: Node, op: ops.Reduce, limits: PoolLimits) -> Iter
     if limits.image_reductions and (x.rank != 4 or op.axes[0] < 2 or node.shape[2:] != (1, 1)):
         yield Obstacle.REDUCED_AXES, f"a reduction is over H and W, and this one is over axes {op.axes} of {x.type}"
     cells = math.prod(upper_bound(x.shape[axis]) for axis in op.axes)
-    if x.quant and not op.selects and cells > limits.max_reduction:
+    if x.quant and x.dtype != INT32 and not op.selects and cells > limits.max_reduction:
         yield Obstacle.CELLS, f"a quantized sum has at most {limits.max_reduction} cells, and this one has {cells}"

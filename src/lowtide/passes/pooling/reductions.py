@@ -74,16 +74,17 @@ def reduce_as_image(node: Node, limits: PoolLimits) -> Node | None:
 def partial_sums(node: Node, limits: PoolLimits) -> Node | None:
     """Sum equal parts into 32 bits, and sum those. Their scale is as fine as the second sum leaves room for."""
     op, x = _reduction(node)
-    cells = _grouped(x, op.axes)
-    length = cells.shape[1]
-    if op.kind == "prod" or not isinstance(length, int) or not x.quant or x.dtype == INT32:
+    axis, length = op.axes[0], product(ops.reorder(x.shape, op.axes))
+    if op.kind == "prod" or not isinstance(length, int) or not x.quant:
         return None
+    others = [other for other in range(axis, x.rank) if other not in op.axes]
+    cells = build.transpose(x, [*range(axis), *op.axes, *others])
+    cells = build.reshape(cells, (*x.shape[:axis], length, *ops.reorder(x.shape, others)))
     fewest = -(-length // limits.max_reduction)
     parts = next((count for count in range(fewest, 4 * fewest) if length % count == 0), fewest)
     part = -(-length // parts)
-    rows = split_axis(span_of(cells, 1, 0, parts * part), 1, part)
+    rows = split_axis(span_of(cells, axis, 0, parts * part), axis, part)
     low, high = x.quant.limits
-    scale = x.quant.scale * 2 ** max(math.ceil(math.log2((high - low) * parts * part)) - 29, 0)
-    wide = Quant(INT32, (scale,))
-    total = build.reduce("sum", build.reduce("sum", rows, [2], wide), [1], wide)
+    wide = Quant(INT32, (x.quant.scale * 2 ** max(math.ceil(math.log2((high - low) * parts * part)) - 29, 0),))
+    total = build.reduce("sum", build.reduce("sum", rows, [axis + 1], wide), [axis], wide)
     return build.reshape(scaled(total, 1 / length if op.kind == "mean" else 1, node.quant), node.shape)

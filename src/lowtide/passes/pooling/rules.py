@@ -17,7 +17,13 @@ _AXIS_BY_AXIS = (axes.separate_axes, windows.split_few_bins, averages.matrix_pro
 
 ANSWERS: dict[Obstacle, tuple[Answer, ...]] = {
     Obstacle.INDICES: (indices.batch_indices, indices.compare_and_select),
-    Obstacle.AXES: (axes.simplify_windows, axes.add_leading_axes, axes.fold_axes, axes.separate_axes),
+    Obstacle.AXES: (
+        axes.simplify_windows,
+        axes.add_leading_axes,
+        axes.fold_axes,
+        averages.interleave_taps,
+        axes.separate_axes,
+    ),
     Obstacle.BINS: (axes.simplify_windows, *_AXIS_BY_AXIS),
     Obstacle.EMPTY: (windows.pad_explicitly,),
     Obstacle.DILATION: (

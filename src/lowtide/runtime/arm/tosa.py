@@ -12,6 +12,8 @@ from lowtide.ir.types import TensorType
 from lowtide.runtime.arm import worker
 from lowtide.runtime.delegate import Delegate, Runner
 
+_MAX_RANK = 6  # a tensor with more axes, or none, is a vector in the payload
+
 
 def open_delegate(delegate: Delegate) -> Runner:
     return open_tosa(bytes(delegate.data), delegate.outputs)
@@ -26,7 +28,9 @@ def open_tosa(tosa: bytes, outputs: Sequence[TensorType]) -> Runner:
 def _run(tosa: bytes, arrays: Sequence[np.ndarray], outputs: Sequence[TensorType]) -> list[np.ndarray]:
     import tosa_reference_model as model
 
-    results, status = model.run(tosa, [np.atleast_1d(array) for array in arrays], tosa_level="EIGHTK")
+    results, status = model.run(
+        tosa, [x if 0 < x.ndim <= _MAX_RANK else x.ravel() for x in arrays], tosa_level="EIGHTK"
+    )
     if status != model.GraphStatus.TOSA_VALID:
         raise VendorError(f"its verdict is {status.name}")
     return [

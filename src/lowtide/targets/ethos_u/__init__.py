@@ -12,6 +12,8 @@ from lowtide.ir import Graph
 from lowtide.runtime.arm.ethos_u import STAND_IN
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.ethos_u import limits, vela
+from lowtide.targets.ethos_u.convolutions import space_to_depth, subsample_convolution
+from lowtide.targets.ethos_u.finish import finish
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
 
 # The system configuration and the memory mode of each family's reference platform.
@@ -20,6 +22,7 @@ _DEFAULTS = {
     "u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
+_RULES = (space_to_depth, subsample_convolution)
 
 
 def target(
@@ -40,7 +43,7 @@ def target(
     )
     support = limits.U85 if family == "u85" else limits.U55
     compile = partial(_payload, settings, intermediates is not None)
-    return replace(tosa_target(name, support, compile, intermediates), note=STAND_IN)
+    return replace(tosa_target(name, support, compile, intermediates, _RULES, finish), note=STAND_IN)
 
 
 def _payload(settings: vela.Settings, verbose: bool, tosa: bytes, graph: Graph, keep: Keep) -> Payload:

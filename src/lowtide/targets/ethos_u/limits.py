@@ -1,15 +1,109 @@
-"""The TOSA that Vela compiles for each family. It has no fallback of its own."""
+"""The TOSA that Vela compiles for each family, as `vela --supported-ops-report` states it. It has no fallback."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from lowtide.ir.types import INT8, INT16, INT32
-from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support
+import numpy as np
 
-U85 = Support("an Ethos-U85", INTEGER_DTYPES)
+from lowtide.ir import Node, ops
+from lowtide.ir.types import INT8, INT16, INT32
+from lowtide.passes.layout import channels_last
+from lowtide.passes.lower import Refusal
+from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support, kernel_of
+from lowtide.targets.tosa.tensors import MAX_AXIS, Tensor
+
+MAX_STRIDE = 3
+MAX_KERNEL_HEIGHT, MAX_KERNEL_AREA = 64, 4096
+_MAX_WEIGHT_SUM = 127 << 16
+_MAX_ARGMAX = 127
+_MISSING_FROM_U55 = (
+    *("BITWISE_AND", "BITWISE_NOT", "BITWISE_OR", "BITWISE_XOR", "INTDIV", "GATHER"),
+    *("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR", "LOGICAL_XOR", "SELECT", "EQUAL", "GREATER", "GREATER_EQUAL"),
+)
+_USE_U85 = "use another operator, or an Ethos-U85"
+
+
+def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
+    if kernel_of(tensor) and tensor.inputs[1].data is None:
+        yield Refusal("a convolution's weights are constants", "make them a parameter of the model")
+    if tensor.operator == "CONV3D":
+        yield Refusal("a convolution has 2 spatial axes, and this one has 3", "convolve frame by frame")
+    if tensor.operator == "RESIZE":
+        scale = tensor.inputs[1].data
+        assert scale is not None
+        if (
+            scale[0] / scale[1] not in (2, 4, 8)
+            or scale[0] / scale[1] != scale[2] / scale[3]
+            or tensor.inputs[0].shape[1:3] == (1, 1)
+        ):
+            yield Refusal("a resize enlarges H and W alike, by 2, 4 or 8", "choose such a factor")
+
+
+def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
+    (height, width), weight = kernel_of(tensor), tensor.inputs[1].data
+    assert weight is not None
+    if (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
+        yield Refusal(
+            f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller stride"
+        )
+    if height > MAX_KERNEL_HEIGHT or height * width > MAX_KERNEL_AREA:
+        limit = f"a kernel has at most {MAX_KERNEL_HEIGHT} rows and {MAX_KERNEL_AREA} cells"
+        yield Refusal(f"{limit}, and this one is {height}x{width}", "use a smaller kernel")
+    if tensor.operator == "CONV2D" and weight[0].size > MAX_AXIS:
+        if weight.shape[-1] > MAX_AXIS or np.abs(weight, dtype=INT16).sum((1, 2, 3)).max() > _MAX_WEIGHT_SUM:
+            yield Refusal(
+                f"an output sums at most {MAX_AXIS} products, and this one {weight[0].size}", "use fewer inputs"
+            )
+
+
+def _transposes(x: Tensor, order: list[int]) -> bool:
+    if x.dtype == INT32:
+        return x.rank <= 3 and order in ([1, 0], [1, 0, 2], [0, 2, 1]) and max(x.shape) <= MAX_AXIS // 4
+    return max(x.shape) <= MAX_AXIS and math.prod(sorted(x.shape)[2:]) <= MAX_AXIS
+
+
+def _u55_refusals(tensor: Tensor) -> Iterator[Refusal]:
+    yield from _shared_refusals(tensor)
+    x = tensor.inputs[0]
+    match tensor.operator:
+        case "CONV2D" | "DEPTHWISE_CONV2D":
+            yield from _convolution_refusals(tensor)
+        case "TRANSPOSE" if not _transposes(x, tensor.attributes["perms"]):
+            yield Refusal(f"a transpose of {x.dtype}{list(x.shape)} is too large", "make the tensor smaller")
+        case "MATMUL" if x.dtype != INT8:
+            yield Refusal("a product of two activations is in 8 bits", "use the int8 precision, or an Ethos-U85")
+        case "ARGMAX" if x.dtype != INT8 or x.rank != 2 or x.shape[0] > MAX_AXIS or x.shape[1] > _MAX_ARGMAX:
+            yield Refusal(f"an argmax is over at most {_MAX_ARGMAX} int8 values, at {MAX_AXIS} places", _USE_U85)
+        case "CAST" | "REDUCE_MAX" | "REDUCE_MIN" if x.dtype == INT32:
+            yield Refusal(f"there is no {tensor.operator} from int32", _USE_U85)
+        case operator if operator in _MISSING_FROM_U55:
+            yield Refusal(f"there is no {operator} operator", _USE_U85)
+
+
+def _layout(node: Node) -> ops.Order | None:
+    """The NPU sums and searches along the last axis."""
+    if isinstance(node.op, ops.Softmax | ops.ArgReduce | ops.Normalize):
+        axes = node.op.axes if isinstance(node.op, ops.Normalize) else (node.op.axis,)
+        return (*(axis for axis in range(node.rank) if axis not in axes), *axes)
+    return channels_last(node)
+
+
+# Longer sums are split, so that each part can be a depthwise convolution.
+_POOL_LIMITS = replace(POOL_LIMITS, max_reduction=MAX_KERNEL_AREA)
+_U55_POOL_LIMITS = replace(
+    _POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
+)
+
+U85 = Support(
+    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda tensor: next(_shared_refusals(tensor), None), _layout
+)
 U55 = Support(
-    "an Ethos-U55",
+    "an Ethos-U55 or U65",
     (INT8, INT16, INT32),
-    replace(POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=3, max_padded_average=8, batched_average=False),
+    _U55_POOL_LIMITS,
+    lambda tensor: next(_u55_refusals(tensor), None),
+    _layout,
 )

@@ -97,10 +97,9 @@ def _read_stream(path: Path) -> Stream:
 
 def _read_estimates(path: Path, stream: Stream) -> dict[str, int]:
     (row,) = csv.DictReader(path.read_text().splitlines())
-    estimates = {
+    return {
         "cycles": round(float(row["cycles_total"])),
         "sram_bytes": round(float(row["sram_memory_used"]) * _KIB),
         "flash_bytes": len(stream.weights) + len(stream.commands),
         "scratch_bytes": stream.scratch_size,
     }
-    return estimates

@@ -14,19 +14,26 @@ from lowtide.files import write_atomically
 from lowtide.ir import Graph, Node
 from lowtide.ir.rewrite import Rule
 from lowtide.passes import decompose
+from lowtide.passes.lower import lower
 from lowtide.passes.partition import with_own_outputs
 from lowtide.passes.pooling import pooling_rules
+from lowtide.passes.precision import in_float32
 from lowtide.quantize import Constraints
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.emit import emit_graph
 from lowtide.targets.tosa.indices import host_conversion, indices_in_32_bits
 from lowtide.targets.tosa.movement import MAX_CONCAT
-from lowtide.targets.tosa.support import MAX_RANK, Support
+from lowtide.targets.tosa.support import Support
+from lowtide.targets.tosa.tensors import MAX_RANK
 
 Folder: TypeAlias = str | os.PathLike[str] | None
 Keep: TypeAlias = Callable[[str, bytes], None]
 """Is offered each intermediate file, with the end of its name."""
 
+_TRANSPOSE_RULES: tuple[Rule, ...] = (
+    partial(decompose.lower_transpose_rank, limit=MAX_RANK),
+    decompose.halve_transpose,
+)
 _RULES: tuple[Rule, ...] = (
     indices_in_32_bits,
     decompose.conv1d_as_2d,
@@ -39,7 +46,8 @@ _RULES: tuple[Rule, ...] = (
     decompose.take_as_product,
     decompose.resize_by_axis,
     partial(decompose.narrow_concat, limit=MAX_CONCAT),
-    partial(decompose.lower_transpose_rank, limit=MAX_RANK),
+    *_TRANSPOSE_RULES,
+    partial(decompose.lower_axis_rank, limit=MAX_RANK),
     partial(decompose.lower_elementwise_rank, limit=MAX_RANK),
     decompose.expand_activation,
     decompose.expand_prelu,
@@ -48,6 +56,7 @@ _RULES: tuple[Rule, ...] = (
     decompose.softmax_by_parts,
     decompose.normalize_by_parts,
     decompose.through_float,
+    in_float32,
 )
 
 
@@ -65,6 +74,7 @@ def tosa_target(
     compile: Callable[[bytes, Graph, Keep], Payload],
     intermediates: Folder,
     rules: Sequence[Rule] = (),
+    finish: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> Target:
     """`compile` makes the payload from a partition's TOSA. `rules` come before the shared ones."""
     if not isinstance(intermediates, str | os.PathLike | None):
@@ -87,6 +97,7 @@ def tosa_target(
         emit,
         rules=(*rules, *pooling_rules(support.pool_limits), *_RULES),
         layout=support.layout,
+        finish=lambda graph: lower(finish(graph), support.check_laid_out, _TRANSPOSE_RULES).graph,
         constraints=Constraints(
             integer_only=not support.has_floats, rules=tuple(map(_of_two_tensors, _BEFORE_CALIBRATION))
         ),

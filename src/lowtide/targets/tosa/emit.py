@@ -8,17 +8,19 @@ from lowtide.ir import Graph, Node, ops
 from lowtide.targets.tosa import elementwise, movement, normalization, pooling, products, reductions  # noqa: F401
 from lowtide.targets.tosa.serialize import serialize
 from lowtide.targets.tosa.table import EMITTERS, shape_of
-from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, constant
+from lowtide.targets.tosa.tensors import MAX_RANK, Inexpressible, Tensor, apply, constant
 
 
 def leaf(node: Node) -> Tensor:
     """A node as a constant, or else as an input."""
-    return constant(node.data) if node.is_constant else Tensor(shape_of(node), node.dtype)
+    return constant(node.data.reshape(shape_of(node))) if node.is_constant else Tensor(shape_of(node), node.dtype)
 
 
 def emit_node(node: Node, inputs: Sequence[Tensor]) -> Tensor:
     if type(node.op) not in EMITTERS:
         raise Inexpressible(f"TOSA has no {node.op.operator if isinstance(node.op, ops.Foreign) else node.op.name}")
+    if (rank := max(x.rank for x in (node, *node.inputs))) > MAX_RANK and not isinstance(node.op, ops.Reshape):
+        raise Inexpressible(f"a tensor has at most {MAX_RANK} axes, and this one has {rank}", "merge axes")
     result = EMITTERS[type(node.op)](node, node.op, *inputs)
     assert (result.shape, result.dtype) == (shape_of(node), node.dtype), f"{node} became {result.dtype}{result.shape}"
     return result

@@ -16,7 +16,6 @@ from lowtide.targets.tosa.tensors import Inexpressible, Tensor, in_order
 INTEGER_DTYPES = (BOOL, INT8, INT16, INT32)
 
 # The limits of TOSA's level 8K.
-MAX_RANK = 6
 MAX_WINDOW = 8192
 MAX_BYTES = 2**31 - 1
 POOL_LIMITS = PoolLimits(
@@ -60,8 +59,6 @@ class Support:
             if x.dtype not in self.dtypes:
                 remedy = "quantize the model, with bounded values" if x.type.is_float and not self.has_floats else None
                 return Refusal(f"{self.name} has no {x.dtype} tensors", remedy or "use float32 or int32")
-            if x.rank > MAX_RANK:
-                return Refusal(f"a tensor has at most {MAX_RANK} axes, and this one has {x.rank}", "merge axes")
             if not 0 < x.type.nbytes <= MAX_BYTES:
                 return Refusal(f"a tensor has from 1 to {MAX_BYTES} bytes, and this one is {x.type}", "change its size")
         return None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from lowtide.ir import Node, Quant, ops
-from lowtide.targets.tosa.tensors import Inexpressible, Tensor
+from lowtide.targets.tosa.tensors import MAX_RANK, Inexpressible, Tensor
 
 Emitter: TypeAlias = Callable[..., Tensor]
 """Called with the node, its op, and a tensor for each of its inputs."""
@@ -23,8 +24,8 @@ def emits(*kinds: type[ops.Op]) -> Callable[[Emitter], Emitter]:
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    """Not every vendor's tool takes rank 0, so a scalar is a vector of one cell."""
-    return node.type.sizes or (1,)
+    """A tensor with too many axes, or with none, which not every vendor's tool takes, is held as a vector."""
+    return node.type.sizes if 0 < node.rank <= MAX_RANK else (math.prod(node.type.sizes),)
 
 
 def quant_of(node: Node) -> Quant:

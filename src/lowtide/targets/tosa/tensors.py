@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from lowtide.passes.lower import Refusal
 
 # TOSA has no 64-bit tensors, so that dtype is free to stand for its 48-bit accumulator.
 INT48 = INT64
+MAX_RANK = 6
+MAX_AXIS = 1 << 16  # no longer axis is made by merging others, since an Ethos-U cannot transpose it
 _COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL")
 _serials = itertools.count()
 
@@ -95,13 +98,23 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
-    shape = reorder(x.shape, order)
-    longer = [axis for axis in order if x.shape[axis] != 1]
-    if longer == sorted(longer):
-        return reshape(x, shape)
-    return (
-        apply("TRANSPOSE", x, shape=shape, perms=list(order)) if x.data is None else constant(x.data.transpose(order))
-    )
+    """With as few axes as will do, which is what an NPU transposes best."""
+    if x.data is not None:
+        return constant(x.data.transpose(order))
+    longer = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+    moved = [axis for axis in order if axis in longer]
+    if moved == longer:
+        return reshape(x, reorder(x.shape, order))
+    runs: list[list[int]] = []
+    for axis in moved:
+        follows = runs and longer.index(axis) == longer.index(runs[-1][-1]) + 1
+        if follows and math.prod(reorder(x.shape, [*runs[-1], axis])) <= MAX_AXIS:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    merged = reshape(x, [math.prod(reorder(x.shape, run)) for run in sorted(runs)])
+    perms = [sorted(runs).index(run) for run in runs]
+    return reshape(apply("TRANSPOSE", merged, shape=reorder(merged.shape, perms), perms=perms), reorder(x.shape, order))
 
 
 def cut(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
@@ -123,9 +136,7 @@ def reduce(operator: str, x: Tensor, axes: Sequence[int]) -> Tensor:
     """TOSA reduces one axis at a time, so neighbouring ones are merged first."""
     result = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     longer = [(axis in axes, size) for axis, size in enumerate(x.shape) if size != 1]
-    runs = [
-        (reduced, int(np.prod([size for _, size in run]))) for reduced, run in itertools.groupby(longer, lambda p: p[0])
-    ]
+    runs = [(reduced, math.prod(size for _, size in run)) for reduced, run in itertools.groupby(longer, lambda p: p[0])]
     if len(axes) > 1 and runs:
         x, axes = reshape(x, [size for _, size in runs]), [axis for axis, (reduced, _) in enumerate(runs) if reduced]
     for axis in reversed(axes):
