@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,7 +20,11 @@ class View:
     base: Tensor
     seen: Node
     derive: Callable[[Node], Node]
-    shares_memory: Callable[[], bool]  # `reshape`, `contiguous` and `to` copy only when they must
+    is_alias: Callable[[], bool]  # `reshape`, `contiguous` and `to` copy only when they must
+
+    @cached_property
+    def shares_memory(self) -> bool:
+        return self.is_alias()
 
 
 @dataclass(eq=False)
@@ -33,7 +38,7 @@ class Tensor:
         if self.view is None:
             return self.node
         for tensor, view in reversed(self._lineage()):
-            if view.seen is not view.base.node and view.shares_memory():
+            if view.seen is not view.base.node and view.shares_memory:
                 tensor.node = view.derive(view.base.node)
             view.seen = view.base.node
         return self.node
@@ -41,14 +46,14 @@ class Tensor:
     def write(self, value: Node) -> None:
         self.read()
         target = self
-        while target.view and target.view.shares_memory():
+        while target.view and target.view.shares_memory:
             view = target.view
             target.node = value
             target, value = view.base, write_through(view.derive, view.base.node, value)
             view.seen = value
         target.node = value
         if target.state:
-            raise UnsupportedError(f"it changes {target.state!r}, and a compiled program keeps no state between calls")
+            raise UnsupportedError(state_changed(target.state))
 
     def _lineage(self) -> list[tuple[Tensor, View]]:
         lineage, tensor = [], self
@@ -56,6 +61,13 @@ class Tensor:
             lineage.append((tensor, tensor.view))
             tensor = tensor.view.base
         return lineage
+
+
+def state_changed(name: str) -> str:
+    return (
+        f"it changes {name!r}, and a compiled program keeps no state between calls. Call model.eval() if the model "
+        "is in training mode, or pass the state in and out as a tensor"
+    )
 
 
 def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> Node:

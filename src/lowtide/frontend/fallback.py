@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
 from lowtide.errors import UnsupportedError
@@ -17,6 +18,8 @@ from lowtide.ir.dims import Symbolic
 
 def fold(target: Any, args: Any, kwargs: Any) -> Any:
     """The results as constants, computed by PyTorch, or None unless every argument is known."""
+    if target.namespace not in ("aten", "prims"):
+        return None
     leaves = pytree.tree_leaves((args, kwargs))
     if any(isinstance(leaf, Symbolic) or (isinstance(leaf, Node) and not leaf.is_constant) for leaf in leaves):
         return None
@@ -29,12 +32,15 @@ def is_composite(target: Any) -> bool:
     return bool(target._can_decompose())
 
 
+def decomposition_of(target: Any) -> Callable[..., Any] | None:
+    return target.decompose if is_composite(target) else decomposition_table.get(target)
+
+
 def decompose(call: fx.Node, target: Any) -> tuple[fx.GraphModule, list[fx.Node]] | None:
     """PyTorch's decomposition of one call, and the nodes that are its inputs."""
-    from torch._decomp import decomposition_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    function: Callable[..., Any] | None = target.decompose if is_composite(target) else decomposition_table.get(target)
+    function = decomposition_of(target)
     if function is None:
         return None
     sources = call.all_input_nodes

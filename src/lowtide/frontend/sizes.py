@@ -13,8 +13,10 @@ import torch
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.tensors import numpy_dtype
 from lowtide.ir import Node, TensorType, build, dims, ops
-from lowtide.ir.dims import Dim
+from lowtide.ir.dims import Dim, Shape
 from lowtide.ir.types import FLOAT32
+
+DATA_DEPENDENT = "it turns a tensor's values into a size or a Python number. Use torch.where, or a fixed size"
 
 _INTEGER_FUNCTIONS = {
     "Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
@@ -34,22 +36,18 @@ def as_tensor(dim: Dim) -> Node:
 class Sizes:
     """The symbols of one exported program."""
 
-    def __init__(self, ranges: Mapping[Any, Any]) -> None:
-        self._ranges = ranges
-        self._known: dict[Any, Dim] = {}
+    def __init__(self, symbols: Mapping[Any, Dim]) -> None:
+        self._known = dict(symbols)
 
-    def declare(self, label: str, tensor: torch.Tensor) -> None:
-        """Name the symbols that first appear in the shape of this input."""
-        for axis, size in enumerate(tensor.shape):
-            for symbol in () if isinstance(size, int) else size.node.expr.free_symbols - self._known.keys():
-                bounds = self._ranges.get(symbol) or size.node.shape_env.var_to_range[symbol]
-                if not bounds.upper.is_Integer or bounds.upper > 2**31:
-                    raise UnsupportedError(
-                        f"axis {axis} of input {label!r} is dynamic without an upper bound. Give it one in "
-                        'dynamic_shapes, such as torch.export.Dim("size", min=1, max=64)'
-                    )
-                low, high = max(int(bounds.lower), 1), int(bounds.upper)
-                self._known[symbol] = dims.Symbol(f"{label}_dim{axis}", low, high) if low < high else high
+    def are_known(self, tensor: torch.Tensor) -> bool:
+        """Whether the shape follows from the inputs' shapes, and not from a tensor's values."""
+        return all(isinstance(size, int) or size.node.expr.free_symbols <= self._known.keys() for size in tensor.shape)
+
+    def learn(self, tensor: torch.Tensor, shape: Shape) -> None:
+        """Record sizes that PyTorch left open, because it does not look at the values of constants."""
+        for size, dim in zip(tensor.shape, shape, strict=True):
+            if not isinstance(size, int):
+                self._known.setdefault(size.node.expr, dim)
 
     def type(self, tensor: torch.Tensor) -> TensorType:
         shape = tuple(size if isinstance(size, int) else self.dim(size.node.expr) for size in tensor.shape)
@@ -64,7 +62,7 @@ class Sizes:
 
     def _integer(self, expression: Any) -> Dim:
         if expression.is_Symbol:
-            raise UnsupportedError("a size depends on the values in a tensor, which only the input's shape may decide")
+            raise UnsupportedError(DATA_DEPENDENT)
         name, arguments = type(expression).__name__, expression.args
         if name in _INTEGER_FUNCTIONS and all(argument.is_integer for argument in arguments):
             return reduce(_INTEGER_FUNCTIONS[name], map(self.dim, arguments))

@@ -179,10 +179,9 @@ def erfc(x: Node) -> Node:
 
 @imports("clamp", "clip")
 def clamp(x: Node, low: Value | None = None, high: Value | None = None) -> Node:
-    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
-    if x.type.real.is_float and isinstance(bounds[0], int | float) and isinstance(bounds[1], int | float):
-        if bounds[0] <= bounds[1]:
-            return build.clamp(x, bounds[0], bounds[1])
+    least, most = -math.inf if low is None else low, math.inf if high is None else high
+    if x.type.real.is_float and isinstance(least, int | float) and isinstance(most, int | float) and least <= most:
+        return build.clamp(x, least, most)
     x = x if low is None else binary("maximum", x, low)
     return x if high is None else binary("minimum", x, high)
 

@@ -78,6 +78,7 @@ def describe(target: Any) -> Operator:
     packet, overload = str(target.overloadpacket), target._overloadname
     if in_place:
         packet = packet.replace(".__i", ".__") if packet.endswith("__") else packet.removesuffix("_")
+        in_place = torch.Tag.inplace_view not in target.tags  # `unsqueeze_` and its like write no element
         plain = getattr(getattr(torch.ops, target.namespace), packet.partition(".")[2], None)
         target = getattr(plain, overload, target)
     writes_elsewhere = any(argument.is_out for argument in schema.arguments)
