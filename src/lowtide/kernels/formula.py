@@ -15,7 +15,7 @@ from lowtide.kernels.abi import Region
 from lowtide.kernels.emit import formats, functions
 from lowtide.kernels.emit.kernel import Kernel, Site, offset_of
 from lowtide.kernels.emit.values import Offset, Value
-from lowtide.kernels.stage import Rows, Span
+from lowtide.kernels.stage import Rows, Span, same_rows
 from lowtide.kernels.views import View, dense
 
 STATUS = dense((), INT32, region=Region.STATUS)
@@ -96,7 +96,7 @@ class Formula:
 
     def row_reads(self, axis: int) -> dict[Rows, Callable[[Span], Span]]:
         """For banding: each operand is read at the rows that are written."""
-        return {Rows(view, axis): lambda band: band for view in self.operands.values() if isinstance(view, View)}
+        return {Rows(view, axis): same_rows for view in self.operands.values() if isinstance(view, View)}
 
     @cached_property
     def integer_limits(self) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from lowtide.kernels.abi import Region
 from lowtide.kernels.context import Context
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.fusion import Group
-from lowtide.kernels.stage import Rows
+from lowtide.kernels.stage import Rows, same_rows
 from lowtide.kernels.stages import depthwise
 from lowtide.kernels.stages.maps import pad_stage, rows_read
 from lowtide.kernels.stages.packing import Matrices
@@ -115,7 +115,10 @@ def lower_linear(context: Context, group: Group, node: Node) -> None:
         right = _right_operand(context, context.view(node.inputs[1]).transposed((1, 0)))
     formula = context.formula(group, order)
     left, depth = _rows_of(x, formula.output.shape), [Run(x.shape[last], 1 if integer else x.strides[last])]
-    context.add(product_stage("linear", Product(formula, left, depth, right, order[:-1], last), context.processor))
+    reads = {Rows(x, order[1]): same_rows} if isinstance(right, Matrices) and last > 1 else None
+    context.add(
+        product_stage("linear", Product(formula, left, depth, right, order[:-1], last), context.processor, reads)
+    )
 
 
 def lower_matmul(context: Context, group: Group, node: Node) -> None:
@@ -194,7 +197,7 @@ def _lower_direct(
     )
     reads = {Rows(x, 2): rows_read(x.shape[2], windows[0].span, windows[0].stride, 0)}
     name = f"conv {'x'.join(str(window.size) for window in windows)}"
-    context.add(product_stage(name, product, context.processor, reads))
+    context.add(product_stage(name, product, context.processor, reads if filters else None))
 
 
 def _computed_filters(context: Context, weight: View, groups: int, depth_order: Sequence[int]) -> View:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from lowtide.ir import Origin
+from lowtide.kernels.abi import Region
 from lowtide.kernels.views import View
 
 Span: TypeAlias = tuple[int, int]
@@ -14,7 +16,9 @@ Span: TypeAlias = tuple[int, int]
 # The cost model's picture of one core, in bytes per cycle.
 PRIVATE_CACHE_RATE = 32
 SHARED_CACHE_RATE = 16
-MEMORY_RATE = 8
+MEMORY_RATE = 6
+REMOTE_RATE = 6  # from another core's cache
+SHARED_CACHE_BYTES = 20 << 20
 
 
 class Extent(NamedTuple):
@@ -31,20 +35,35 @@ class Rows(NamedTuple):
     axis: int
 
 
+def same_rows(band: Span) -> Span:
+    return band
+
+
 @dataclass
 class Banding:
     """How a stage computes a band of rows of one image, so that it can share a task with its neighbours.
 
     `spans` gives the kernel's arguments for an image and a band. `reads` gives the rows of each operand that a band
-    needs. A band starts at a multiple of `granule` and has at least `minimum` rows.
+    needs. `channels` is the axis of the work that covers the output's channels, each of which needs only the same
+    channel of the operands, but for the `mixed` one. A band starts at a multiple of `granule` and has at least `minimum` rows.
     """
 
     output: Rows
     spans: Callable[[int, Span], list[Span]]
     reads: dict[Rows, Callable[[Span], Span]]
+    channels: int | None = None
+    mixed: View | None = None
     granule: int = 1
     minimum: int = 1
     padding: Callable[[int], float] = lambda rows: 1.0  # work done over work needed, for a band of this many rows
+
+    @cached_property
+    def height(self) -> int:
+        return self.output.view.shape[self.output.axis]
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return self.output.view.strides[self.output.axis] * self.output.view.dtype.itemsize
 
 
 @dataclass
@@ -63,3 +82,9 @@ class Stage:
     banding: Banding | None = None
     is_integer: bool = False
     origin: Origin = field(default_factory=Origin)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(
+            view.nbytes for view in self.operands if view.buffer.region == Region.WEIGHTS and not view.buffer.is_cold
+        )

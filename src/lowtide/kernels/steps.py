@@ -7,11 +7,10 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lowtide.kernels.stage import Extent, Span, Stage
+from lowtide.kernels.stage import SHARED_CACHE_RATE, Extent, Span, Stage
 from lowtide.kernels.views import Buffer
 
-BARRIER_CYCLES = 1000
-_SMALLEST_SHARED = 4000  # cycles
+_SMALLEST_SHARED = 10_000  # cycles
 _TASK_CYCLES = 40_000
 _TASKS_PER_THREAD = 4
 
@@ -56,19 +55,15 @@ def _parts(stage: Stage, threads: int, per_thread: int) -> tuple[list[int], floa
     return next(option for option in options if option[1] <= best * 1.08)
 
 
-def _shared_out(stage: Stage, threads: int) -> tuple[list[int], float]:
-    if stage.cycles < _SMALLEST_SHARED:
+def shared_out(stage: Stage, threads: int) -> tuple[list[int], float]:
+    if stage.cycles + stage.weight_bytes / SHARED_CACHE_RATE < _SMALLEST_SHARED:
         threads = 1
     per_thread = min(max(int(stage.cycles / threads / _TASK_CYCLES), 1), _TASKS_PER_THREAD) if threads > 1 else 1
     return _parts(stage, threads, per_thread)
 
 
-def plain_cycles(stage: Stage, threads: int) -> float:
-    return stage.cycles * _shared_out(stage, threads)[1] + (BARRIER_CYCLES if threads > 1 else 0)
-
-
 def plain_step(stage: Stage, threads: int) -> Step:
-    parts, _ = _shared_out(stage, threads)
+    parts, _ = shared_out(stage, threads)
     pieces = [cut(stage.work[axis], parts[axis]) for axis in stage.cuts]
     ordered = ([spans[stage.cuts.index(axis)] for axis in range(len(spans))] for spans in itertools.product(*pieces))
     return Step([stage], [[Call(stage, spans, {})] for spans in ordered])

@@ -101,5 +101,5 @@ def depthwise_stage(
         flops=2 * products,
         # A small image's producer shared out its channels, which are then in the right core's cache.
         cuts=[0, 3, 1, 2] if output.extent(range(2, x.rank)) <= 256 else [0, 1, 2, 3],
-        banding=Banding(Rows(output, 2), spans, formula.row_reads(2) | reads) if sweeps else None,
+        banding=Banding(Rows(output, 2), spans, formula.row_reads(2) | reads, channels=3) if sweeps else None,
     )

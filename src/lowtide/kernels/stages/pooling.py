@@ -100,7 +100,11 @@ class _Walk:
                 return [(image, image + 1), band, (0, self.tiles), (0, self.channels)]
 
             reads = self.formula.row_reads(sweep.axis) | {Rows(x, sweep.axis): read}
-            banding = Banding(Rows(self.output, sweep.axis), spans, reads) if sweep.fewest else None
+            banding = (
+                Banding(Rows(self.output, sweep.axis), spans, reads, channels=3 if self.channel_axes == (1,) else None)
+                if sweep.fewest
+                else None
+            )
         cycles = (x.nbytes + self.output.nbytes) / PRIVATE_CACHE_RATE + cells / self.kernel.lanes
         return self.kernel.finish(name, self.output, cycles, int(cells), banding=banding)
 

@@ -13,7 +13,7 @@ from lowtide.kernels.emit.kernel import Kernel, Site, offset_of
 from lowtide.kernels.emit.values import Index, Value
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import PAIRS, SDOT, VNNI, Dot, Processor
-from lowtide.kernels.stage import MEMORY_RATE, Banding, Rows, Span, Stage
+from lowtide.kernels.stage import Banding, Rows, Span, Stage
 from lowtide.kernels.stages.packing import Matrices, pack
 from lowtide.kernels.stages.tiles import Tile, choose_tile
 from lowtide.kernels.views import View, merge_axes
@@ -239,6 +239,8 @@ class _Emitter:
             Rows(self.output, axes[1]),
             spans,
             {**self.product.formula.row_reads(axes[1]), **reads},
+            channels=2 if self.product.groups == 1 else None,
+            mixed=next(iter(reads)).view,
             granule=tile if len(axes) == 2 else 1,
             minimum=-(-tile // line),
             padding=lambda rows: -(-rows * line // tile) * tile / (rows * line),
@@ -259,10 +261,10 @@ def product_stage(
     stage = emitter.kernel.finish(
         f"{name} {emitter.tile.rows}x{emitter.block}",
         output,
-        max(arithmetic, right.nbytes / MEMORY_RATE),
+        arithmetic,
         flops=2 * output.size * emitter.terms,
         cuts=[0, 2, 1] if by_columns else [0, 1, 2],
-        banding=emitter.banding(reads or {}),
+        banding=emitter.banding(reads) if reads else None,
     )
     stage.is_integer = emitter.dot is not None
     return stage

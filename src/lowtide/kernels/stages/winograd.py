@@ -22,7 +22,7 @@ from lowtide.kernels.emit.kernel import Kernel, Site
 from lowtide.kernels.emit.values import Index, Value
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.stage import MEMORY_RATE, Banding, Rows, Span, Stage
+from lowtide.kernels.stage import MEMORY_RATE, Banding, Rows, Span, Stage, same_rows
 from lowtide.kernels.stages.maps import rows_read
 from lowtide.kernels.stages.packing import Matrices
 from lowtide.kernels.stages.products import Product, Run, product_stage
@@ -31,7 +31,7 @@ from lowtide.kernels.views import View, dense, weights
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 _MAX_POSITIONS = 49  # rounding errors grow quickly with the size of the transform
-_CYCLES_PER_TRANSFORMED_VECTOR = 3.0
+_CYCLES_PER_TRANSFORMED_VECTOR = 3.5
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,9 @@ def _input_stage(x: View, output: View, tiling: Tiling, windows: Sequence[Slidin
                             kernel.put(output, Site(place, 4, kernel.lanes), value)
 
     reads = {Rows(x, 2): rows_read(x.shape[2], tiling[0].size, tiling[0].outputs, windows[0].pad[0])}
-    banding = Banding(Rows(output, 1), lambda image, band: [(image, image + 1), band, (0, x.shape[1])], reads)
+    banding = Banding(
+        Rows(output, 1), lambda image, band: [(image, image + 1), band, (0, x.shape[1])], reads, channels=2
+    )
     cuts = [0, 1, 2] if output.shape[1] >= 8 else [0, 2, 1]
     return kernel.finish("winograd input", output, _tile_cycles(output, processor), cuts=cuts, banding=banding)
 
@@ -314,7 +316,7 @@ def winograd_stages(
     right = Matrices((positions, channels, columns), filters)
     product = Product(Formula(products), left, [Run(channels, 1)], right, (0, 1, 2), 4, batch_axes=(3,))
     multiply = product_stage(
-        f"winograd F({down.outputs}x{across.outputs})", product, processor, {Rows(inputs, 1): lambda band: band}
+        f"winograd F({down.outputs}x{across.outputs})", product, processor, {Rows(inputs, 1): same_rows}
     )
 
     kernel = Kernel(processor)
@@ -328,6 +330,8 @@ def winograd_stages(
         Rows(output, 2),
         lambda image, band: [(image, image + 1), tile_rows(band), (0, columns)],
         formula.row_reads(2) | reads,
+        channels=2,
+        mixed=x,
         granule=down.outputs,
     )
     cycles = _tile_cycles(products, processor) + output.size / processor.lanes * formula.cost / 2

@@ -6,6 +6,7 @@ from lowtide.ir import ops
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.serialize import encode_graph
 from lowtide.ir.types import FLOAT64
+from lowtide.passes.simplify import nest_concats
 from lowtide.runtime.delegate import CPU_BACKEND
 from lowtide.targets.base import Payload, Refusal, Target
 from lowtide.targets.portable.foreign import STOCK_KERNELS
@@ -27,4 +28,4 @@ def emit(graph: Graph, number: int) -> Payload:
 
 
 def target(name: str, precision: str) -> Target:
-    return Target(name, check, emit, dynamic=True, falls_back=False)
+    return Target(name, check, emit, dynamic=True, falls_back=False, prepare=nest_concats)
