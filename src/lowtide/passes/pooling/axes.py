@@ -61,7 +61,7 @@ def fold_axes(node: Node, limits: PoolLimits) -> Node | None:
     (x,) = node.inputs
     windows = active_windows(node)
     first, last = min(windows), max(windows)
-    if last - first > 1:
+    if last - first > 1 or first < 2:
         return None
     pooled, between, after = [[axis] for axis in windows], list(range(2, first)), list(range(last + 1, x.rank))
     if limits.channels_last:
