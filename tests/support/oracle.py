@@ -10,7 +10,7 @@ from lowtide.ir.evaluate import evaluate
 from lowtide.ir.types import FLOATS
 from lowtide.passes.simplify import simplify
 
-TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def graph_of(model, inputs, dynamic_shapes=None):

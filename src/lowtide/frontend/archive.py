@@ -76,7 +76,10 @@ def _other_format(file: io.BufferedReader) -> str | None:
     """What the file is instead of an exported program, and where to start from."""
     head = file.read(16)
     if head.startswith(b"PK"):
-        names = {name.partition("/")[2] or name for name in zipfile.ZipFile(file).namelist()}
+        entries = zipfile.ZipFile(file).infolist()
+        if min(entry.header_offset for entry in entries) > 0:  # this is the index of an archive within the file
+            raise zipfile.BadZipFile("its end is missing")
+        names = {entry.filename.partition("/")[2] or entry.filename for entry in entries}
         if _MODEL in names:
             return None
         if "constants.pkl" in names:

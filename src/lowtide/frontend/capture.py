@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,16 +65,18 @@ def _distinct_tensors(examples: Any) -> Any:
 
 
 def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    export = partial(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
     try:
-        exported = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        exported = export()
     except torch._dynamo.exc.UserError as error:
         if "Constraints violated" not in str(error):
             raise
         # PyTorch cannot prove even some conditions that always hold, such as those of `ceil_mode`. This keeps them
         # as assertions, and the importer tries them on the sizes within the bounds.
-        exported = torch.export.export(
-            model, args, kwargs, dynamic_shapes=dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
-        )
+        try:
+            exported = export(prefer_deferred_runtime_asserts_over_guards=True)
+        except torch._dynamo.exc.UserError:
+            raise error from None
     # `Dim.DYNAMIC` and `Dim.AUTO` record a minimum of 1 as 2.
     dims = [getattr(dim, "root", dim) for dim in pytree.tree_leaves(dynamic_shapes)]
     if not any(getattr(dim, "min", None) == 2 for dim in dims):
@@ -84,7 +87,9 @@ def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any)
 
 
 def _explanation(error: Exception, model: torch.nn.Module) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    if any(layer.training and getattr(layer, "track_running_stats", False) for layer in model.modules()):
+        return "the model is in training mode. Call model.eval() before compiling it"
+    frames = traceback.extract_tb(error.__traceback__)
     place = source_line((frame.filename, frame.lineno) for frame in frames if frame.name == "forward")
     failed = f"torch.export cannot trace the model{place and f' at {place}'}"
     text = str(error)
@@ -96,6 +101,4 @@ def _explanation(error: Exception, model: torch.nn.Module) -> str:
             f"{failed} with these dynamic_shapes: {details[0][:300]} "
             "(a dynamic axis needs a size of at least 2 in the example, and a model that accepts any size)"
         )
-    if "when training" in text and any(layer.training for layer in model.modules()):
-        return "the model is in training mode. Call model.eval() before compiling it"
     return f"{failed}: {first_line(error)} (check that model(*example_inputs) runs)"

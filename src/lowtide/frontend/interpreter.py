@@ -131,6 +131,8 @@ class Interpreter:
             raise UnsupportedError("it draws random numbers. If the model is in training mode, call model.eval()")
         if op.mutates:
             raise UnsupportedError("it writes into its arguments")
+        if "as_strided" in str(op.target) and not _is_dense(call.node.args[0].meta["val"]):
+            raise UnsupportedError("it depends on how its argument lies in memory: pass it a contiguous clone()")
         if (constants := fallback.fold(op.target, call.args, call.kwargs)) is not None:
             return constants
         if call.expected is None:
@@ -162,6 +164,10 @@ def _read(value: Any) -> Any:
 @cache
 def _name(target: Any) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", str(target))
+
+
+def _is_dense(example: torch.Tensor) -> bool:
+    return bool(example.is_contiguous() and example.storage_offset() == 0)
 
 
 def _lacks_importer(node: fx.Node) -> bool:

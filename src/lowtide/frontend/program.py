@@ -13,6 +13,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.frontend.aliasing import Tensor, state_changed
 from lowtide.frontend.interpreter import Interpreter
 from lowtide.frontend.nesting import tree_of
+from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.sizes import Sizes, as_tensor
 from lowtide.frontend.symbols import declare_symbols
@@ -48,7 +49,10 @@ def import_program(exported: ExportedProgram) -> Imported:
     if not outputs:
         raise UnsupportedError("the model returns no tensor")
     kind, *content = tree_of(exported.call_spec.out_spec, iter(leaves))
-    return Imported(Graph(inputs, outputs), Signature(parameters, ["tuple" if kind == "list" else kind, *content]))
+    return Imported(
+        fold_quantization(Graph(inputs, outputs)),
+        Signature(parameters, ["tuple" if kind == "list" else kind, *content]),
+    )
 
 
 def _examples(exported: ExportedProgram) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lowtide.ir import ops
-from lowtide.ir.dims import Dim, Shape
+from lowtide.ir.dims import Dim, Shape, Symbolic
 from lowtide.ir.evaluate import evaluate_node
 from lowtide.ir.graph import Node
 from lowtide.ir.types import FLOAT32, DType, Quant, TensorType
@@ -35,9 +35,15 @@ def scalar(value: float, like: Node) -> Node:
 
 def apply(op: ops.Op, *inputs: Node, quant: Quant | None = None) -> Node:
     node = Node(op, inputs, quant)
-    if node.type.is_static and all(source.is_constant for source in inputs) and not isinstance(op, ops.Foreign):
+    if all(source.is_constant for source in inputs) and node.type.is_static and _can_fold(op):
         return constant(evaluate_node(node, [source.data for source in inputs]), quant=node.quant)
     return node
+
+
+def _can_fold(op: ops.Op) -> bool:
+    """A result of a static shape may still start at a dynamic position."""
+    starts = op.starts if isinstance(op, ops.Slice) else (op.start,) if isinstance(op, ops.Iota) else ()
+    return not isinstance(op, ops.Foreign) and not any(isinstance(start, Symbolic) for start in starts)
 
 
 def reshape(x: Node, shape: Sequence[Dim]) -> Node:

@@ -104,6 +104,16 @@ def split(x: Node, _: Any, dim: int = 0, *, result: list[TensorType]) -> list[No
     return parts
 
 
+@imports("diagonal", "diagonal_copy")
+def diagonal(x: Node, offset: int = 0, first: int = 0, second: int = 1, *, result: TensorType) -> Node:
+    rows, columns = axis_of(x, first), axis_of(x, second)
+    matrices = build.transpose(x, [*(axis for axis in range(x.rank) if axis not in (rows, columns)), rows, columns])
+    width, size = fixed(x.shape[columns], "a diagonal"), result.shape[-1]
+    cells = build.reshape(matrices, (*result.shape[:-1], x.shape[rows] * width))
+    start = 0 if size == 0 else offset if offset >= 0 else -offset * width
+    return build.slice_axis(cells, cells.rank - 1, start, size, width + 1)
+
+
 @imports("slice_scatter")
 def slice_scatter(x: Node, part: Node, *where: Any) -> Node:
     return write_through(lambda base: slice_(base, *where, result=part.type), x, tensor(part, x.dtype))

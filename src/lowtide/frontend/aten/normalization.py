@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lowtide.frontend.aten.arithmetic import square
+from lowtide.frontend.aten.creation import filled
 from lowtide.frontend.aten.operands import per_channel, tensor, widened
 from lowtide.frontend.aten.reductions import moments
 from lowtide.frontend.aten.table import TrainingMode, imports
@@ -72,20 +73,20 @@ def batch_norm(
 
 
 @imports("native_batch_norm", "_native_batch_norm_legit.default", "_native_batch_norm_legit_functional")
-def native_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node | None]:
+def native_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node]:
     normalized = batch_norm(x, *args)
     if args[2] is None:
         return [normalized, *_statistics(x, [0, *range(2, x.rank)], args[-1], result[1:])]
-    return [normalized, *[None] * (len(result) - 1)]
+    return [normalized, *(filled(0, result=type) for type in result[1:])]
 
 
 @imports("_native_batch_norm_legit_no_training")
-def inference_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node | None]:
+def inference_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node]:
     return native_batch_norm(x, *args[:4], False, *args[4:], result=result)
 
 
 @imports("_native_batch_norm_legit.no_stats")
-def untracked_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node | None]:
+def untracked_batch_norm(x: Node, *args: Any, result: list[TensorType]) -> list[Node]:
     return native_batch_norm(x, *args[:2], None, None, *args[2:], result=result)
 
 

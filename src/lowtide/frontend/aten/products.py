@@ -46,6 +46,8 @@ def matmul(a: Node, b: Node) -> Node:
 
 @imports("addmm", "baddbmm", "addmv")
 def add_product(addend: Node, a: Node, b: Node, beta: float = 1, alpha: float = 1) -> Node:
+    if not a.type.real.is_float:
+        alpha, beta = int(alpha), int(beta)
     y = matmul(a, b) if alpha == 1 else binary("mul", matmul(a, b), alpha)
     return add(y, addend, beta) if beta else y
 

@@ -209,6 +209,7 @@ _MOVEMENT = [
     _code("pad reflect", "F.pad(x, (2, 1, 3, 0), 'reflect')"),
     _code("pad replicate", "F.pad(x, (2, 1, 0, 3), 'replicate')"),
     _code("pad circular", "F.pad(x, (2, 1, 1, 3), 'circular')"),
+    _code("diagonal", "x.diagonal(1, 2, 3), x.diagonal(-1, 3, 1)"),
     _code("unfold", "x.unfold(3, 3, 2)"),
     _code("im2col", "F.unfold(x, (2, 3), padding=1, stride=2)"),
     _code("triu and tril", "x.triu(1), x.tril()"),

@@ -1,0 +1,100 @@
+"""One import serves every size within the bounds."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.oracle import assert_graph_matches, graph_of
+from torch.export import Dim
+
+from lowtide.errors import LowtideError, UnsupportedError
+from lowtide.ir import dims
+from lowtide.ir.rewrite import specialize
+from lowtide.testing.cases import OPERATOR_CASES, Case, Data
+
+
+def image_case(source, layer=None):
+    return Case(source, (source,), (Data((2, 4, 12, 16)),), layer)
+
+
+def check_sizes(case, axes, shapes):
+    """`axes` makes axes of the one input dynamic."""
+    model, inputs = case.build()
+    graph = graph_of(model, inputs, (axes,))
+    for shape in shapes:
+        _, inputs = replace(case, inputs=(replace(case.inputs[0], shape=shape),)).build()
+        sizes = {
+            symbol.name: size
+            for dim, size in zip(graph.inputs[0].shape, shape, strict=True)
+            for symbol in dims.symbols_of(dim)
+        }
+        assert_graph_matches(specialize(graph, sizes), model, inputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        image_case("self.layer(x).mean((2, 3))", "nn.Conv2d(4, 3, 3, stride=2, padding=1)"),
+        image_case("self.layer(x)", "nn.ConvTranspose2d(4, 3, 3, stride=2, padding=1)"),
+        image_case("self.layer(x)", "nn.GroupNorm(2, 4)"),
+        image_case("F.max_pool2d(x, 3, 2, ceil_mode=True, return_indices=True)"),
+        image_case("F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, (3, 5))"),
+        image_case("x + F.interpolate(F.adaptive_max_pool2d(x, 2), x.shape[2:], mode='bilinear')"),
+        image_case("F.interpolate(x, scale_factor=1.5), F.interpolate(x, scale_factor=2.0, mode='bilinear')"),
+        image_case("F.pad(x, (1, 2, 2, 1), 'reflect'), F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4))"),
+        image_case("x[:, :, 1:-1, -3:], x[..., -1], x[..., ::2], x.flip(3), x.roll(2, 2)"),
+        image_case("x.flatten(2).transpose(1, 2).softmax(1), x.var((2, 3))"),
+        image_case("x / x.shape[3] + x.shape[2] ** -0.5 + torch.arange(x.shape[3]) + x.new_ones(x.shape[2], 1)"),
+        image_case("F.scaled_dot_product_attention(x, x, x, is_causal=True)"),
+        image_case("x = x * 2; x[..., 1:3] = 0; x"),
+    ],
+    ids=lambda case: case.layer or case.name[:50],
+)
+def test_any_batch_height_and_width(case):
+    axes = {0: Dim("batch", max=4), 2: Dim("height", min=5, max=40), 3: Dim("width", min=5, max=40)}
+    check_sizes(case, axes, [(1, 4, 5, 40), (4, 4, 40, 5), (3, 4, 18, 23)])
+
+
+@pytest.mark.parametrize("name", ["lstm", "transformer layer"])
+@pytest.mark.parametrize("batch", [Dim("batch", min=1, max=4), Dim.DYNAMIC(min=1, max=4)], ids=["named", "hint"])
+def test_any_batch(name, batch):
+    check_sizes(OPERATOR_CASES[name], {0: batch}, [(1, 5, 8), (4, 5, 8)])
+
+
+@pytest.mark.parametrize(
+    "width", [4 * Dim("quarter", min=2, max=10), Dim.DYNAMIC(min=8, max=42)], ids=["derived", "guarded"]
+)
+def test_a_size_that_must_be_a_multiple_says_so_in_its_type(width):
+    model, inputs = image_case("x.unflatten(3, (-1, 4)).sum(4)").build()
+    graph = graph_of(model, inputs, ({3: width},))
+    assert set(graph.inputs[0].shape[3].samples) == set(range(8, 41, 4))
+    assert_graph_matches(specialize(graph, {"x_dim3": 7}), model, (torch.randn(2, 4, 12, 28),))
+
+
+def test_a_minimum_of_two_is_kept():
+    graph = graph_of(*image_case("x + 1").build(), ({0: Dim("batch", min=2, max=4)},))
+    assert [(symbol.low, symbol.high) for symbol in graph.symbols] == [(2, 4)]
+
+
+@pytest.mark.parametrize(
+    ("source", "axes", "message"),
+    [
+        ("x + 1", {0: Dim("batch")}, "axis 0 of input 'x' is dynamic without an upper bound"),
+        ("x + 1", {2: Dim.AUTO}, "axis 2 of input 'x' is dynamic without an upper bound"),
+        ("x.unflatten(3, (-1, 4))", {3: Dim("width", min=8, max=40)}, r"false where x.shape\[3\] is \d+\. Narrow"),
+        (
+            "x + (1 if x.shape[3] > x.shape[2] else 2)",
+            {2: Dim.DYNAMIC(max=40), 3: Dim.DYNAMIC(max=40)},
+            r"traced for x.shape\[3\] > x.shape\[2\]",
+        ),
+        ("F.interpolate(x, (5, 5), mode='bicubic')", {2: Dim("height", max=14)}, "depends on the dynamic size x_dim2"),
+    ],
+)
+def test_refusals(source, axes, message):
+    with pytest.raises(UnsupportedError, match=message):
+        graph_of(*image_case(source).build(), (axes,))
+
+
+def test_an_axis_that_the_model_fixes_cannot_be_dynamic():
+    with pytest.raises(LowtideError, match=r"dynamic_shapes.*constant \(16\)"):
+        graph_of(*image_case("self.layer(x)", "nn.Linear(16, 2)").build(), ({3: Dim("width", max=40)},))

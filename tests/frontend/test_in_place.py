@@ -1,0 +1,76 @@
+"""Writes in place, directly and through views."""
+
+from random import Random
+
+import pytest
+import torch
+from support.oracle import assert_graph_matches, graph_of
+
+from lowtide.errors import UnsupportedError
+from lowtide.testing.cases import Case, Data
+
+VIEWS = [
+    "{}[1:]", "{}[..., ::2]", "{}[0]", "{}.transpose(0, -1)", "{}.reshape(-1)", "{}.flatten(0, -1)", "{}[None]",
+    "{}.contiguous()", "{}.clone()", "{}.float()", "{}.chunk(2, -1)[-1]", "{}.unbind(0)[-1]", "{}.detach()",
+    "F.dropout({}, training=False)", "{}.narrow(-1, 0, 1)", "{}.type_as(x)", "{}.half()", "{}.diagonal(1, -1, -2)",
+]  # fmt: skip
+WRITES = [
+    "{}.relu_()",
+    "{}.mul_(2)",
+    "{}.add_(1)",
+    "{}.zero_()",
+    "{}.fill_(3)",
+    "{}.copy_(x.mean())",
+    "{}.unsqueeze_(0)",
+]
+
+
+def random_program(random):
+    names, lines = ["t0"], ["t0 = x + 1"]
+    for _ in range(8):
+        if random.random() < 0.6:
+            lines.append(f"t{len(names)} = {random.choice(VIEWS).format(random.choice(names))}")
+            names.append(f"t{len(names)}")
+        else:
+            lines.append(random.choice(WRITES).format(random.choice(names)))
+    return Case("views", ("; ".join([*lines, ", ".join(names)]),), (Data((4, 3, 6)),))
+
+
+def test_random_writes_through_views(subtests):
+    random = Random(0)
+    cases = [case for case in (random_program(random) for _ in range(100)) if case.is_valid()]
+    assert len(cases) > 60
+    for case in cases:
+        with subtests.test(str(case)):
+            model, inputs = case.build()
+            assert_graph_matches(graph_of(model, inputs), model, inputs)
+
+
+def test_writing_to_an_input_leaves_the_example_alone():
+    x = torch.tensor([-1.0, 2.0])
+    model = torch.nn.ReLU(inplace=True)
+    assert_graph_matches(graph_of(model, (x,)), model, (x,))
+    assert x.tolist() == [-1, 2]
+
+
+@pytest.mark.parametrize("write", ["x.as_strided((4,), (5,)).zero_()", "x.unfold(0, 2, 1)[0].zero_()"])
+def test_a_write_that_cannot_be_followed_is_refused(write):
+    model, inputs = Case("write", (f"x = x + 1; {write}; x",), (Data((4, 4)),)).build()
+    with pytest.raises(UnsupportedError, match=r"aten.zero_.*clone\(\)"):
+        graph_of(model, inputs)
+
+
+def test_a_model_with_state_is_refused():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            self.total[1:] += x[1:]
+            return x + self.total
+
+    model = Counter().eval()
+    with pytest.raises(UnsupportedError, match="changes 'total'"):
+        graph_of(model, (torch.ones(3),))
+    assert not model.total.any()
