@@ -54,10 +54,14 @@ def compile(
     return serialize(emitted)
 
 
-def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, example_kwargs: Any = None) -> Any:
-    """The model as an `ExportedProgram`."""
+def require_torch() -> None:
     if not importlib.util.find_spec("torch"):
         raise LowtideError("compiling needs PyTorch: pip install 'lowtide[torch]'")
+
+
+def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, example_kwargs: Any = None) -> Any:
+    """The model as an `ExportedProgram`."""
+    require_torch()
     from lowtide.frontend import capture
 
     return capture(model, example_inputs, dynamic_shapes, example_kwargs)

@@ -25,5 +25,9 @@ class VendorError(LowtideError):
     """A vendor's tool is missing or failed."""
 
 
+class HarnessError(LowtideError):
+    """A test misuses `lowtide.testing`: a stage out of order, an unknown operator, an argument that means nothing."""
+
+
 class GraphError(LowtideError):
     """A node breaks its operator's type rule."""

@@ -37,7 +37,7 @@ class _Converter:
 
     def add_input(self, node: Node) -> Node:
         assert isinstance(node.op, ops.Input)
-        order = self._boundary_order(node)
+        order = self.scheme.options.boundary_order(node.rank)
         type = node.type.with_shape(ops.reorder(node.shape, order))
         quant = self._input_quant(node)
         if quant and self.scheme.options.integer_io:
@@ -64,17 +64,13 @@ class _Converter:
         self.made[node] = inputs[0] if is_free else Node(node.op, inputs, quant)
 
     def output(self, node: Node) -> Node:
-        order = self._boundary_order(node)
+        order = self.scheme.options.boundary_order(node.rank)
         source = node.inputs[0] if is_float_cast(node) else node
         result = self.made.get(source, source)
         if not result.quant:
             return build.transpose(self._real(node), order)
         result = build.transpose(result, order)
         return result if self.scheme.options.integer_io else build.cast(result, node.dtype)
-
-    def _boundary_order(self, node: Node) -> ops.Order:
-        moves = self.scheme.options.channels_last_io and node.rank in (4, 5)
-        return ops.channels_last_order(node.rank) if moves else tuple(range(node.rank))
 
     def _input_quant(self, node: Node) -> Quant | None:
         """An input of another float type is measured after its cast to float32."""

@@ -34,6 +34,10 @@ class Quantization:
         if self.rounding not in ("compensated", "nearest"):
             raise LowtideError(f"unknown rounding {self.rounding!r}: choose 'compensated' or 'nearest'")
 
+    def boundary_order(self, rank: int) -> ops.Order:
+        """The transpose from an input or output of the model to that of the program."""
+        return ops.channels_last_order(rank) if self.channels_last_io and rank in (4, 5) else tuple(range(rank))
+
 
 def is_delicate(node: Node) -> bool:
     """Whether the node loses so much in integers that a target with a float unit should not quantize it."""

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from lowtide.errors import CalibrationError
 from lowtide.ir import Node, TensorType, ops
-from lowtide.ir.dims import lower_bound, upper_bound
+from lowtide.ir.sizes import fits
 
 _REMEDY = "pass calibration=[(x1,), (x2,), ...] with typical inputs, or --calibration FILE.npz"
 
@@ -42,8 +42,12 @@ def _stream(batches: Iterable[Any], types: Mapping[str, TensorType]) -> Iterator
 
 
 def _calls(batch: Any, types: Mapping[str, TensorType]) -> Iterator[list[np.ndarray]]:
-    values = [batch[name] for name in types] if isinstance(batch, Mapping) and set(batch) == set(types) else batch
-    arrays = list(_leaves(values))
+    if isinstance(batch, Mapping) and set(types) <= set(batch):
+        batch = [batch[name] for name in types]
+    elif isinstance(batch, Mapping) and len(types) == 1:
+        yield from (call for item in batch.values() for call in _calls(item, types))
+        return
+    arrays = list(_leaves(batch))
     if len(arrays) != len(types):
         raise CalibrationError(
             f"it has {len(arrays)} tensors, but the model takes {len(types)} ({', '.join(types)}); leave out any labels"
@@ -78,17 +82,13 @@ def _checked(array: np.ndarray, name: str, type: TensorType) -> np.ndarray:
 
 
 def _split(array: np.ndarray, name: str, type: TensorType) -> list[np.ndarray]:
-    def fits(shape: tuple[int, ...]) -> bool:
-        dims = zip(shape, type.shape, strict=True)
-        return len(shape) == type.rank and all(lower_bound(dim) <= size <= upper_bound(dim) for size, dim in dims)
-
-    if fits(array.shape):
+    if fits(array.shape, type.shape, {}):
         return [array]
-    if array.ndim and fits(array.shape[1:]):
+    if array.ndim and fits(array.shape[1:], type.shape, {}):
         return list(array)
     if array.ndim and type.rank and type.max_sizes[0]:
         parts = np.array_split(array, -(-len(array) // type.max_sizes[0])) if len(array) else []
-        if all(fits(part.shape) for part in parts):
+        if all(fits(part.shape, type.shape, {}) for part in parts):
             return parts
     is_channels_last = array.ndim == type.rank > 2 and (array.shape[-1], *array.shape[1:-1]) == type.shape[1:]
     hint = "; it looks channels-last, so move its last axis to position 1" if is_channels_last else ""

@@ -1,0 +1,45 @@
+"""The `lowtide` command. A command imports what it needs when it runs, so that `--help` is immediate."""
+
+import logging
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from lowtide.cli import bench, compile, conformance, inspect, run, targets, verify
+from lowtide.errors import LowtideError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)  # fmt: skip
+for module in (compile, run, verify, inspect, bench, conformance, targets):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"lowtide {version('lowtide')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _lowtide(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print it.")] = False,
+) -> None:
+    """Compile PyTorch models to ExecuTorch .pte files, and run them."""
+
+
+def main() -> None:
+    # What Lowtide has to say is in its reports and errors. The rest is its dependencies talking to their developers.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    try:
+        app(prog_name="lowtide")
+    except LowtideError as error:
+        sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: out of memory: try a smaller batch or model")

@@ -1,0 +1,55 @@
+import json
+import statistics
+import time
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from lowtide.cli.options import AsJson, CompileOptions, InputFiles, Threads, with_compile_options
+from lowtide.errors import LowtideError
+
+_WARM_UP_SECONDS = 0.2
+
+
+@with_compile_options
+def command(
+    model: Annotated[str, typer.Argument(help="A .pte file, or a model to compile first: .pt2 or timm:NAME.")],
+    options: CompileOptions,
+    inputs: InputFiles = None,
+    threads: Threads = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time a program on this machine. Without input files, it runs on random data."""
+    from lowtide.cli.tensors import random_inputs, read_inputs
+    from lowtide.runtime.model import load
+
+    source: str | bytes = model
+    if model.startswith("timm:") or model.endswith(".pt2"):
+        from lowtide.cli.models import compile_model
+
+        source = compile_model(model, options).to_bytes()
+    elif options != CompileOptions():
+        raise LowtideError(f"{model} is compiled already, so the options for compiling would have no effect")
+    start = time.perf_counter()
+    program = load(source, threads)
+    loading = time.perf_counter() - start
+    arrays = read_inputs(inputs, program.inputs) if inputs else random_inputs(program.inputs)
+    _times(lambda: program(*arrays), _WARM_UP_SECONDS)
+    times = _times(lambda: program(*arrays), seconds)
+    figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}
+    if as_json:
+        print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | {"calls": len(times)}))
+        return
+    print(program.report.summary())
+    print(f"{len(times)} calls: " + ", ".join(f"{name} {1000 * value:.4g} ms" for name, value in figures.items()))
+
+
+def _times(call: Callable[[], object], seconds: float) -> list[float]:
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or not times:
+        call()
+        times.append(time.perf_counter() - start)
+    return times

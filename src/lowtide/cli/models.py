@@ -1,0 +1,68 @@
+"""From a model's name on the command line to a program."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from typing import Any
+
+from lowtide import compiler
+from lowtide.cli.options import CompileOptions
+from lowtide.cli.tensors import read_tensors
+from lowtide.errors import LowtideError
+from lowtide.program import Program
+from lowtide.targets import get_target
+
+TIMM_PREFIX = "timm:"
+
+
+def export_model(name: str, options: CompileOptions) -> Any:
+    get_target(options.target, options.precision, **options.target_options)  # a mistake should not wait for a download
+    if name.startswith(TIMM_PREFIX):
+        return compiler.export(*_pretrained(name.removeprefix(TIMM_PREFIX), options.input_shape))
+    if options.input_shape:
+        raise LowtideError("--input-shape is for timm:NAME; a .pt2 file has the shapes that it was exported with")
+    return compiler.export(name)
+
+
+def read_calibration(options: CompileOptions) -> Any:
+    return None if options.calibration is None else read_tensors(options.calibration)
+
+
+def compile_model(name: str, options: CompileOptions) -> Program:
+    calibration = read_calibration(options)
+    return compiler.compile(
+        export_model(name, options),
+        target=options.target,
+        precision=options.precision,
+        calibration=calibration,
+        rewrites=not options.no_rewrites,
+        quantization=options.quantization,
+        **options.target_options,
+    )
+
+
+def _pretrained(name: str, input_shape: str | None) -> tuple[Any, tuple[Any, ...]]:
+    sizes = input_shape.replace("x", ",").split(",") if input_shape else []
+    if sizes and not (len(sizes) == 4 and all(size.strip().isdecimal() and int(size) for size in sizes)):
+        raise LowtideError(f"--input-shape takes four sizes, such as 1,3,224,224, not {input_shape!r}")
+    if not importlib.util.find_spec("timm"):
+        raise LowtideError("timm:NAME needs timm: pip install 'lowtide[timm]'")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if not sys.stderr.isatty():
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    import timm
+    import torch
+
+    if not timm.is_model(name):
+        similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:5]
+        raise LowtideError(f"timm has no model {name!r}" + (f": there are {', '.join(similar)}" if similar else ""))
+    try:
+        model = timm.create_model(name, pretrained=True).eval()
+    except Exception as error:  # The hub's client has errors of many kinds.
+        raise LowtideError(
+            f"cannot get the weights of timm:{name}: {str(error).strip().partition(chr(10))[0]}"
+        ) from error
+    shape = list(map(int, sizes)) or [1, *model.pretrained_cfg["input_size"]]
+    return model, (torch.zeros(shape),)

@@ -1,0 +1,62 @@
+"""A flow is a target at a precision."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from lowtide.errors import VendorError
+from lowtide.targets import TARGETS, choose_precision, listing
+
+if TYPE_CHECKING:
+    from lowtide.testing.tester import Tester
+
+# An Ethos-U's other sizes differ only in speed.
+_ETHOS_U_SAMPLES = ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
+
+
+@dataclass(frozen=True)
+class Flow:
+    target: str
+    precision: str
+
+    __test__: ClassVar[bool] = False
+
+    @classmethod
+    def parse(cls, text: str) -> Flow:
+        """`TARGET:PRECISION`, or `TARGET` for its default precision. It must be installed."""
+        target, _, precision = text.partition(":")
+        entry = listing(target)
+        if not (entry.can_compile and entry.can_run):
+            raise VendorError(f"flow {text} needs a package that is not installed: {entry.remedy}")
+        return cls(target, choose_precision(target, precision or None))
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}:{self.precision}"
+
+    @property
+    def quantize(self) -> bool:
+        return self.precision != "float"
+
+    @property
+    def is_delegated(self) -> bool:
+        return self.target != "portable"
+
+    def tester(self, model: Any, example_inputs: Any = None, **options: Any) -> Tester:
+        from lowtide.testing.tester import Tester
+
+        return Tester(model, example_inputs, self, **options)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def installed_flows() -> list[Flow]:
+    """Every precision of every target that compiles and runs here, with one size of each Ethos-U."""
+    return [
+        Flow(name, precision)
+        for name, entry in TARGETS.items()
+        if (name in _ETHOS_U_SAMPLES or not name.startswith("ethos-u")) and entry.can_compile and entry.can_run
+        for precision in entry.precisions
+    ]

@@ -1,0 +1,1 @@
+"""Comparing a compiled program with PyTorch: the results, and the error layer by layer."""

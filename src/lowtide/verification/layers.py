@@ -1,0 +1,95 @@
+"""The error after each layer, which shows where accuracy went."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowtide.frontend.foreign import torch_runner
+from lowtide.ir import Graph, Node, Origin, ops
+from lowtide.ir.evaluate import real_values
+from lowtide.quantize import Runner
+from lowtide.quantize.regions import relevant_ranges
+from lowtide.verification.compare import errors, signal_to_noise
+
+Layer = tuple[Origin, object]
+_CLEAN = 60.0  # decibels; a drop that ends above this costs nothing
+
+
+@dataclass(frozen=True)
+class LayerError:
+    origin: Origin
+    dtype: str
+    signal_to_noise: float  # of the layer's result, with all the error from earlier layers
+    drop: float  # decibels below the layer's noisiest input
+    largest_error: float
+    clipped: float  # the share of the true values that lie outside the layer's integer range
+
+
+def _layers(graph: Graph) -> dict[Layer, Node]:
+    """The node that finishes each of the model's layers. One that only moves values adds no error."""
+    nodes = (node for node in graph.operations if node.origin.label and node.type.real.is_float)
+    return {(node.origin, node.shape): node for node in nodes if not isinstance(node.op, ops.Cast | ops.Movement)}
+
+
+def layer_errors(
+    original: Graph,
+    graph: Graph,
+    inputs: Sequence[np.ndarray],
+    stored_inputs: Sequence[np.ndarray],
+    runner: Runner,
+) -> list[LayerError]:
+    """Compare what `runner` computes for `graph` with what the evaluator computes for `original`."""
+    before = _layers(original)
+    pairs = {node: before[layer] for layer, node in _layers(graph).items() if layer in before}
+    if not pairs:
+        return []
+    expected = torch_runner(Graph(original.inputs, tuple(pairs.values())))(*inputs)
+    actual = runner(Graph(graph.inputs, tuple(pairs)))(*stored_inputs)
+    results = dict(zip(pairs, zip(actual, expected, strict=True), strict=True))
+    relevant = relevant_ranges(original)
+
+    rows = []
+    quality: dict[Node, float] = {}
+    for node in graph.nodes:
+        quality[node] = incoming = min((quality[source] for source in node.inputs), default=math.inf)
+        if node not in pairs:
+            continue
+        # A layer's integer range does the work of the activation after it.
+        ours, theirs = (
+            np.clip(real_values(values, source.type), *relevant[pairs[node]])
+            for values, source in zip(results[node], (node, pairs[node]), strict=True)
+        )
+        quality[node] = ratio = signal_to_noise(ours, theirs)
+        drop = min(incoming, _CLEAN) - min(ratio, _CLEAN) if incoming > -math.inf else 0.0
+        worst = float(errors(ours, theirs).max(initial=0))
+        rows.append(LayerError(node.origin, node.dtype.name, ratio, drop, worst, _clipped(node, theirs)))
+    return rows
+
+
+def _clipped(node: Node, values: np.ndarray) -> float:
+    if not node.quant or not values.size:
+        return 0.0
+    low, high = node.quant.dequantize(np.array(node.quant.limits))
+    return float(((values < low - node.quant.scale) | (values > high + node.quant.scale)).mean())
+
+
+def format_layers(rows: Sequence[LayerError]) -> str:
+    names = [f"{row.origin.module or row.origin.label} ({row.origin.operator})" for row in rows]
+    width = max(map(len, ["layer", *names]))
+    lines = [f"{'layer':{width}}  {'type':8}{'SNR dB':>8}{'drop dB':>9}{'max error':>11}{'clipped':>9}"]
+    for name, row in zip(names, rows, strict=True):
+        figures = f"{row.signal_to_noise:8.1f}{row.drop:9.1f}{row.largest_error:11.3g}{row.clipped:9.2%}"
+        lines.append(f"{name:{width}}  {row.dtype:8}{figures}")
+    if rows and (worst := max(rows, key=_added_noise)).drop > 0:
+        lines.append(f"The most noise is added by {worst.origin}.")
+    return "\n".join(lines)
+
+
+def _added_noise(row: LayerError) -> float:
+    """The rise in noise power, relative to the signal's."""
+    after = max(row.signal_to_noise, -_CLEAN)
+    return 10 ** (-after / 10) - 10 ** (-(after + row.drop) / 10)

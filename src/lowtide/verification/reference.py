@@ -1,0 +1,29 @@
+"""Running PyTorch on flat arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from lowtide.frontend.tensors import to_numpy, to_torch
+
+
+def tensors_of(nest: Any) -> list[np.ndarray]:
+    """Dense copies of the tensors in nested arguments or results."""
+    leaves = (to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in pytree.tree_leaves(nest))
+    return [np.array(leaf, order="C") for leaf in leaves if isinstance(leaf, np.ndarray)]
+
+
+def run_pytorch(exported: Any, arrays: Sequence[np.ndarray], module: Any = None) -> list[np.ndarray]:
+    """The results of the exported program, or of the `module` that it came from."""
+    tensors = map(to_torch, arrays)
+    specs = (spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
+    leaves = [spec.value if hasattr(spec, "value") else next(tensors) for spec in specs]
+    args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
+    with torch.no_grad():
+        return tensors_of((exported.module(check_guards=False) if module is None else module)(*args, **kwargs))

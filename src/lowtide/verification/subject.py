@@ -1,0 +1,115 @@
+"""A model on its way through the compiler, with the earlier forms kept to compare with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lowtide import compiler
+from lowtide.frontend.foreign import torch_runner
+from lowtide.ir import Graph, TensorType, ops
+from lowtide.ir.signature import Signature
+from lowtide.ir.types import FLOATS
+from lowtide.program import Program
+from lowtide.quantize import Quantization, is_quantized
+from lowtide.runtime.inputs import prepare
+from lowtide.targets import choose_precision, get_target
+from lowtide.targets.placement import place
+from lowtide.verification.compare import Comparison, largest, rounding_error, signal_to_noise
+from lowtide.verification.layers import LayerError, layer_errors
+from lowtide.verification.reference import run_pytorch
+
+_LEAST_AGREEMENT = 0.9  # of a quantized model's indices and booleans, which flip at near ties
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    passed: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"  {self.name}: {self.detail}"
+
+
+class Subject:
+    def __init__(self, exported: Any, target: str, precision: str | None, options: Mapping[str, Any]) -> None:
+        self.exported = exported
+        self.original, self.signature = compiler.import_model(exported)
+        self.precision = choose_precision(target, precision or compiler.stored_precision(self.original))
+        self.target = get_target(target, self.precision, **options)
+        compiler.check_shapes(self.original, self.target)
+        self.quantizes = self.precision != "float" and not is_quantized(self.original)
+        self.graph, self.quantization = self.original, Quantization()
+
+    @property
+    def _specs(self) -> list[ops.Input]:
+        return [node.op for node in self.original.inputs if isinstance(node.op, ops.Input)]
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return {spec.label: spec.type for spec in self._specs}
+
+    def checked(self, values: Sequence[Any]) -> list[np.ndarray]:
+        """Raises `InputError` unless the model takes these."""
+        return prepare(values, self._specs)
+
+    def quantize(self, calibration: Any, quantization: Quantization | None) -> None:
+        self.graph = compiler.quantize_model(self.original, self.target, self.precision, calibration, quantization)
+        self.quantization = quantization or Quantization()
+
+    def compile(self, *, rewrites: bool) -> Program:
+        return self._compiled(self.graph, self.signature, rewrites)
+
+    def run(self, runner: Callable[..., Sequence[np.ndarray]], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Call something that computes `graph`, with the model's own axis order and dtypes on both sides."""
+        results = []
+        stored = runner(*self._stored(arrays))
+        for array, node, before in zip(stored, self.graph.outputs, self.original.outputs, strict=True):
+            if node.quant and not before.quant:
+                array = node.quant.dequantize(array).astype(before.dtype)
+            results.append(array.transpose(ops.inverse(self.quantization.boundary_order(array.ndim))))
+        return results
+
+    def compare(
+        self, program: Program, arrays: Sequence[np.ndarray], tolerance: float | None, min_snr: float
+    ) -> list[Verdict]:
+        verdicts = []
+        pairs = zip(self.run(program.run, arrays), run_pytorch(self.exported, arrays), strict=True)
+        for name, (actual, expected) in zip(self.signature.output_names, pairs, strict=True):
+            is_float = expected.dtype in FLOATS
+            allowed = tolerance * largest(expected) if tolerance is not None and is_float else rounding_error(expected)
+            comparison = Comparison(actual, expected, allowed)
+            if comparison.matches:
+                verdicts.append(Verdict(name, True, comparison.statistics()))
+            elif self.precision == "float" or not comparison.same_type:
+                verdicts.append(Verdict(name, False, comparison.mismatch()))
+            elif is_float:
+                detail = f"{comparison.statistics()} (at least {min_snr:g} dB is required)"
+                verdicts.append(Verdict(name, signal_to_noise(actual, expected) >= min_snr, detail))
+            else:
+                share = float((actual == expected).mean())
+                verdicts.append(Verdict(name, share >= _LEAST_AGREEMENT, f"{share:.1%} of the elements are equal"))
+        return verdicts
+
+    def layer_errors(self, arrays: Sequence[np.ndarray], *, rewrites: bool) -> list[LayerError]:
+        """What quantizing costs, by the evaluator. Otherwise the target's own error, with every layer as an output."""
+
+        def on_target(graph: Graph) -> Callable[..., list[np.ndarray]]:
+            return self._compiled(graph, Signature.flat(list(self.inputs), len(graph.outputs)), rewrites).run
+
+        runner = torch_runner if self.quantizes else on_target
+        return layer_errors(self.original, self.graph, arrays, self._stored(arrays), runner)
+
+    def _compiled(self, graph: Graph, signature: Signature, rewrites: bool) -> Program:
+        return compiler.serialize(compiler.emit(place(graph, self.target, rewrites), signature, self.precision))
+
+    def _stored(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        stored = []
+        for node, array in zip(self.graph.inputs, arrays, strict=True):
+            array = array.transpose(self.quantization.boundary_order(array.ndim))
+            stored.append(np.asarray(node.quant.quantize(array) if node.quant else array, order="C"))
+        return stored
