@@ -2,73 +2,93 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from lowtide.errors import UnsupportedError
-from lowtide.frontend.aten.table import Declined, imports
+from lowtide.frontend.aten.table import imports
 from lowtide.frontend.tensors import numpy_dtype
 from lowtide.ir import Graph, Node, Quant, build, ops, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, UINT8
 
 
-def _quant(scale: Any, zero_point: Any, dtype: torch.dtype, axis: int | None = None) -> Quant:
-    """Scales that are computed at run time, and zero points that differ by channel, are not part of a type."""
-    if any(isinstance(value, Node) and not value.is_constant for value in (scale, zero_point)):
-        raise Declined
-    scales, zeros = (np.ravel(value.data if isinstance(value, Node) else value or 0) for value in (scale, zero_point))
-    if (zeros != zeros[0]).any():
-        raise Declined
-    return Quant(numpy_dtype(dtype), tuple(scales.astype(np.float32).tolist()), int(zeros[0]), axis)
+@dataclass(frozen=True)
+class _Parameters:
+    """Each is a number or a tensor. Where they make no `Quant`, the call is imported as its arithmetic."""
+
+    scale: Any
+    zero_point: Any
+    dtype: torch.dtype
+    axis: int | None = None
+
+    @property
+    def quant(self) -> Quant | None:
+        """A type holds neither scales that are computed at run time, nor zero points that differ by channel."""
+        given = (self.scale, self.zero_point or 0)
+        if any(isinstance(value, Node) and not value.is_constant for value in given):
+            return None
+        scales, zeros = (np.ravel(value.data if isinstance(value, Node) else value) for value in given)
+        quant = Quant(numpy_dtype(self.dtype), tuple(scales.astype(np.float32).tolist()), int(zeros[0]), self.axis)
+        return quant if (zeros == zeros[0]).all() else None
+
+    def operands(self, x: Node) -> Iterator[Node | float]:
+        """The scale and the zero point, to broadcast against `x`."""
+        shape = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
+        for value in (self.scale, self.zero_point or 0):
+            yield build.reshape(build.cast(value, FLOAT32), shape) if isinstance(value, Node) else value
 
 
-def _quantized(x: Node, quant: Quant, low: int, high: int) -> Node:
-    if x.is_constant:
+def _quantized(x: Node, parameters: _Parameters, low: int, high: int) -> Node:
+    quant = parameters.quant
+    if quant and x.is_constant:
         return build.constant(np.clip(quant.quantize(x.data), low, high), quant=quant)
-    if quant.axis is not None:
-        raise Declined
-    if (low, high) != quant.limits:
-        x = build.clamp(x, (low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
-    return build.quantize(x, quant)
+    if quant and quant.axis is None:
+        if (low, high) != quant.limits:
+            x = build.clamp(x, (low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
+        return build.quantize(x, quant)
+    scale, zero_point = parameters.operands(x)
+    steps = build.unary("round", build.binary("div", build.cast(x, FLOAT32), scale))
+    return build.clamp(build.binary("add", steps, zero_point), low, high)
 
 
-def _dequantized(x: Node, quant: Quant) -> Node:
-    if x.is_constant:
+def _dequantized(x: Node, parameters: _Parameters) -> Node:
+    quant = parameters.quant
+    if quant and x.is_constant:
         x = build.constant(x.data, quant=quant)
-    elif x.quant is None:
-        scales = build.constant(quant.scale_array(x.rank))
-        return build.binary("mul", build.binary("sub", build.cast(x, FLOAT32), quant.zero_point), scales)
-    elif x.quant != quant:
-        raise UnsupportedError(f"it reads {x.type} with another quantization ({quant})")
-    # Folding a constant here would lose its integers.
-    return Node(ops.Cast(FLOAT32), [x])
+    if not x.quant:
+        scale, zero_point = parameters.operands(x)
+        return build.binary("mul", build.binary("sub", build.cast(x, FLOAT32), zero_point), scale)
+    if x.quant != quant:
+        raise UnsupportedError(f"it reads {x.type} with another scale or zero point")
+    return Node(ops.Cast(FLOAT32), [x])  # folding a constant here would lose its integers
 
 
 @imports("quantized_decomposed::quantize_per_tensor")
 def quantize_per_tensor(x: Node, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Node:
-    return _quantized(x, _quant(scale, zero_point, dtype), low, high)
+    return _quantized(x, _Parameters(scale, zero_point, dtype), low, high)
 
 
 @imports("quantized_decomposed::quantize_per_channel")
 def quantize_per_channel(x: Node, scales: Any, zeros: Any, axis: int, low: int, high: int, dtype: torch.dtype) -> Node:
-    return _quantized(x, _quant(scales, zeros, dtype, axis % x.rank), low, high)
+    return _quantized(x, _Parameters(scales, zeros, dtype, axis % x.rank), low, high)
 
 
 @imports("quantized_decomposed::dequantize_per_tensor")
 def dequantize_per_tensor(
     x: Node, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype, *, out_dtype: Any = None
 ) -> Node:
-    return _dequantized(x, _quant(scale, zero_point, dtype))
+    return _dequantized(x, _Parameters(scale, zero_point, dtype))
 
 
 @imports("quantized_decomposed::dequantize_per_channel")
 def dequantize_per_channel(
     x: Node, scales: Any, zeros: Any, axis: int, low: int, high: int, dtype: torch.dtype, *, out_dtype: Any = None
 ) -> Node:
-    return _dequantized(x, _quant(scales, zeros, dtype, axis % x.rank))
+    return _dequantized(x, _Parameters(scales, zeros, dtype, axis % x.rank))
 
 
 def fold_quantization(graph: Graph) -> Graph:

@@ -83,12 +83,16 @@ def _with_headroom(graph: Graph, statistics: Statistics, scheme: Scheme) -> dict
             learned.add(node)
     ranges = dict(statistics.ranges)
     for node in learned.intersection(ranges):
-        match node.op:
-            case ops.Softmax(log=False) | ops.Unary("sigmoid" | "hardsigmoid" | "tanh"):
-                continue
         is_pooled = all(dim == 1 for dim in node.shape[2:])
         factor = 2.0 if scheme.dtype == INT16 else (1.3 if is_pooled else 1.0) + 0.2 / statistics.samples
-        bounds = Range(min(node.op.low, 0), max(node.op.high, 0)) if isinstance(node.op, ops.Clamp) else EVERYTHING
+        bounds = EVERYTHING
+        match node.op:
+            case ops.Clamp(low, high):
+                bounds = Range(min(low, 0), max(high, 0))
+            case ops.Unary("sigmoid" | "hardsigmoid" | "tanh"):
+                bounds = Range(-1, 1)
+            case ops.Softmax(log=False):  # a mask leaves more to the other cells
+                factor, bounds = 4.0, Range(0, 1)
         ranges[node] = Range(*(end * factor for end in ranges[node])).within(bounds)
     return ranges
 
