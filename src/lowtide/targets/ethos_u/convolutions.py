@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from lowtide.ir import Node, Sliding, build, ops
+from lowtide.ir import Graph, Node, Sliding, build, ops
 from lowtide.ir.dims import static
+from lowtide.ir.rewrite import Rewriter
 from lowtide.passes.pooling.movement import span_of, split_axis, subsample
-from lowtide.targets.ethos_u.limits import MAX_STRIDE
+from lowtide.targets.ethos_u.limits import CHANNEL_BLOCK, MAX_STRIDE
+
+_CHANNELS_AT_ONCE = 8
 
 
 def _conv(node: Node) -> ops.Conv | None:
@@ -50,6 +54,39 @@ def fold_into_channels(node: Node, factors: Sequence[int]) -> Node:
         windows.append(Sliding(size, stride, pad=(before, max(reach - blocks, 0))))
     folded = _blocks_as_channels(build.constant(kernel, quant=weight.quant), factors)
     return Node(replace(op, windows=tuple(windows)), [_blocks_as_channels(x, factors), folded, *bias], node.quant)
+
+
+def prepare_convolutions(graph: Graph) -> Graph:
+    """The rewrites that only save cycles."""
+    rewriter = Rewriter(graph)
+    return rewriter.run([fill_channels, partial(scale_before_joining, rewriter)])
+
+
+def scale_before_joining(rewriter: Rewriter, node: Node) -> Node | None:
+    """Parts that have other readers are copied into a concatenation. A batch norm after it can do that copying."""
+    if not (op := _conv(node)) or (joined := node.inputs[0]).op != ops.Concat(1) or rewriter.is_shared(joined):
+        return None
+    is_per_channel = op.groups == node.shape[1] == joined.shape[1] and all(w.is_identity for w in op.windows)
+    if not is_per_channel or any(
+        x.is_constant or x.quant != joined.quant or static(x.shape[1]) % CHANNEL_BLOCK for x in joined.inputs
+    ):
+        return None
+    parts, start = [], 0
+    for x in joined.inputs:
+        channels = static(x.shape[1])
+        parameters = [build.slice_axis(parameter, 0, start, channels) for parameter in node.inputs[1:]]
+        parts.append(Node(replace(op, groups=channels), [x, *parameters], node.quant))
+        start += channels
+    return build.concat(parts, 1)
+
+
+def fill_channels(node: Node) -> Node | None:
+    """The NPU multiplies 8 channels at once, even if there are 3. A stride along W lets neighbours fill them."""
+    if not (op := _conv(node)) or op.groups > 1:
+        return None
+    (_, channels, _, width), window = node.inputs[0].type.sizes, op.windows[1]
+    fits = window.stride * channels <= _CHANNELS_AT_ONCE and width % window.stride == 0 and window.dilation == 1
+    return fold_into_channels(node, (1, window.stride)) if fits and 1 < window.stride < window.size else None
 
 
 def space_to_depth(node: Node) -> Node | None:

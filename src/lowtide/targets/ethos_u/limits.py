@@ -12,9 +12,11 @@ from lowtide.ir import Node, ops
 from lowtide.ir.types import INT8, INT16, INT32
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
+from lowtide.targets.ethos_u.transposes import quick_transpose
 from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support, kernel_of
 from lowtide.targets.tosa.tensors import MAX_AXIS, Tensor
 
+CHANNEL_BLOCK = 16  # how the NPU stores channels
 MAX_STRIDE = 3
 MAX_KERNEL_HEIGHT, MAX_KERNEL_AREA = 64, 4096
 _MAX_WEIGHT_SUM = 127 << 16
@@ -52,11 +54,9 @@ def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
     if height > MAX_KERNEL_HEIGHT or height * width > MAX_KERNEL_AREA:
         limit = f"a kernel has at most {MAX_KERNEL_HEIGHT} rows and {MAX_KERNEL_AREA} cells"
         yield Refusal(f"{limit}, and this one is {height}x{width}", "use a smaller kernel")
-    if tensor.operator == "CONV2D" and weight[0].size > MAX_AXIS:
-        if weight.shape[-1] > MAX_AXIS or np.abs(weight, dtype=INT16).sum((1, 2, 3)).max() > _MAX_WEIGHT_SUM:
-            yield Refusal(
-                f"an output sums at most {MAX_AXIS} products, and this one {weight[0].size}", "use fewer inputs"
-            )
+    is_long = tensor.operator == "CONV2D" and weight[0].size > MAX_AXIS
+    if is_long and (weight.shape[-1] > MAX_AXIS or np.abs(weight, dtype=INT16).sum((1, 2, 3)).max() > _MAX_WEIGHT_SUM):
+        yield Refusal(f"an output sums at most {MAX_AXIS} products, and this one {weight[0].size}", "use fewer inputs")
 
 
 def _transposes(x: Tensor, order: list[int]) -> bool:
@@ -91,19 +91,13 @@ def _layout(node: Node) -> ops.Order | None:
     return channels_last(node)
 
 
-# Longer sums are split, so that each part can be a depthwise convolution.
-_POOL_LIMITS = replace(POOL_LIMITS, max_reduction=MAX_KERNEL_AREA)
 _U55_POOL_LIMITS = replace(
-    _POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
+    POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
 )
 
 U85 = Support(
-    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda tensor: next(_shared_refusals(tensor), None), _layout
+    "an Ethos-U85", INTEGER_DTYPES, POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
 )
 U55 = Support(
-    "an Ethos-U55 or U65",
-    (INT8, INT16, INT32),
-    _U55_POOL_LIMITS,
-    lambda tensor: next(_u55_refusals(tensor), None),
-    _layout,
+    "an Ethos-U55 or U65", (INT8, INT16, INT32), _U55_POOL_LIMITS, lambda x: next(_u55_refusals(x), None), _layout
 )

@@ -81,12 +81,14 @@ def tosa_target(
         raise LowtideError(f"intermediates must be the path of a folder, not {intermediates!r}")
 
     def emit(graph: Graph, number: int) -> Payload:
-        keep, tosa = partial(_keep, intermediates, f"partition{number}"), emit_graph(graph)
+        keep, tosa = partial(_keep, intermediates, f"partition{number}"), emit_graph(graph, support.tune)
         keep(".tosa", tosa)
         try:
             return compile(tosa, graph, keep)
         except VendorError as error:
-            culprit = _first_failure(graph, lambda part: compile(emit_graph(part), part, partial(_keep, None, "")))
+            culprit = _first_failure(
+                graph, lambda part: compile(emit_graph(part, support.tune), part, partial(_keep, None, ""))
+            )
             raise VendorError(
                 f"{error}\nIt first fails on {culprit.origin}: change that layer" if culprit else error
             ) from None

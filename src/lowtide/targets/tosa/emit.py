@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowtide.ir import Graph, Node, ops
 from lowtide.targets.tosa import elementwise, movement, normalization, pooling, products, reductions  # noqa: F401
 from lowtide.targets.tosa.serialize import serialize
 from lowtide.targets.tosa.table import EMITTERS, shape_of
-from lowtide.targets.tosa.tensors import MAX_RANK, Inexpressible, Tensor, apply, constant
+from lowtide.targets.tosa.tensors import MAX_RANK, Inexpressible, Tensor, apply, constant, substitute
 
 
 def leaf(node: Node) -> Tensor:
@@ -26,7 +26,7 @@ def emit_node(node: Node, inputs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def emit_graph(graph: Graph) -> bytes:
+def emit_graph(graph: Graph, tune: Callable[[Tensor], Tensor]) -> bytes:
     made: dict[Node, Tensor] = {}
     for node in graph.nodes:
         is_leaf = isinstance(node.op, ops.Input | ops.Constant)
@@ -34,4 +34,4 @@ def emit_graph(graph: Graph) -> bytes:
     outputs: list[Tensor] = []
     for result in (made[node] for node in graph.outputs):
         outputs.append(result if result.inputs and result not in outputs else apply("IDENTITY", result))
-    return serialize([made[node] for node in graph.inputs], outputs)
+    return serialize([made[node] for node in graph.inputs], substitute(outputs, tune))

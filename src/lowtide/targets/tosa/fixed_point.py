@@ -6,11 +6,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lowtide.ir.types import INT8, INT16, INT32, DType, Quant
+from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, DType, Quant
 from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, constant
 
 _MAX_SHIFT = 62
 _TABLE_STEP = 128  # a 16-bit table has an entry for every 128th input, and interpolates between them
+
+
+def accumulator(dtype: DType) -> DType:
+    """What products of this dtype are summed in."""
+    return {INT8: INT32, INT16: INT48}.get(dtype, FLOAT32)
 
 
 def rescale(x: Tensor, factor: float | np.ndarray, dtype: DType, zero_in: int = 0, zero_out: int = 0) -> Tensor:

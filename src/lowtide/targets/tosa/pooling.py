@@ -7,12 +7,12 @@ from fractions import Fraction
 import numpy as np
 
 from lowtide.ir import Node, Sampling, Sliding, ops
-from lowtide.ir.types import FLOAT32, INT8, INT32
+from lowtide.ir.types import FLOAT32, INT32
 from lowtide.passes.pooling.geometry import sliding_windows
-from lowtide.targets.tosa.fixed_point import requantize, rescale
+from lowtide.targets.tosa.fixed_point import accumulator, requantize, rescale
 from lowtide.targets.tosa.products import fitted, zero_point
 from lowtide.targets.tosa.table import emits, shape_of
-from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, shape_constant
+from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, shape_constant
 
 _MAX_NUMERATOR = 2048
 _MAX_ENLARGEMENT, _MAX_REDUCTION = 256, 16
@@ -65,6 +65,6 @@ def resize(node: Node, op: ops.Resize, x: Tensor) -> Tensor:
     if mode == "NEAREST" or not node.quant:
         result = apply("RESIZE", x, *grid, shape=shape, mode=mode)
     else:
-        total = apply("RESIZE", x, *grid, shape=shape, dtype=INT32 if x.dtype == INT8 else INT48, mode=mode)
+        total = apply("RESIZE", x, *grid, shape=shape, dtype=accumulator(x.dtype), mode=mode)
         result = rescale(total, 1 / (rows[0] * columns[0]), x.dtype)
     return requantize(result, node.inputs[0].quant, node.quant)

@@ -9,10 +9,10 @@ import numpy as np
 
 from lowtide.ir import Node, Sliding, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, DType
-from lowtide.targets.tosa.fixed_point import narrow
+from lowtide.ir.types import INT8, INT16, INT32
+from lowtide.targets.tosa.fixed_point import accumulator, narrow
 from lowtide.targets.tosa.table import emits, is_quantized, missing, quant_of, shape_of
-from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, cast, constant, cut, reshape, transpose
+from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, cast, constant, cut, reshape, transpose
 
 
 def fitted(x: Tensor, windows: Sequence[Sliding]) -> tuple[Tensor, dict[str, list[int]]]:
@@ -32,10 +32,6 @@ def zero_point(node: Node) -> Tensor:
     return constant(node.quant.zero_point if node.quant else 0, node.dtype)
 
 
-def _accumulator(x: Tensor) -> DType:
-    return {INT8: INT32, INT16: INT48}.get(x.dtype, FLOAT32)
-
-
 def _accumulator_steps(node: Node) -> np.ndarray:
     """For each output channel, or for all, the real value of one unit of the sum."""
     x, weight, *bias = node.inputs
@@ -49,23 +45,21 @@ def _accumulator_steps(node: Node) -> np.ndarray:
 def _convolved(
     operator: str, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, **attributes: object
 ) -> Tensor:
-    shape, accumulator = attributes.pop("shape"), _accumulator(x)
+    shape, wide = attributes.pop("shape"), accumulator(x.dtype)
     assert isinstance(shape, tuple)
     zeros = map(zero_point, node.inputs[:2])
-    attributes |= {"local_bound": False, "acc_type": accumulator}
+    attributes |= {"local_bound": False, "acc_type": wide}
     if not is_quantized(node):
         return apply(
             operator, x, weight, bias or constant(np.zeros(shape[-1]), x.dtype), *zeros, shape=shape, **attributes
         )
     steps = _accumulator_steps(node)
     real = real_values(node.inputs[2].data, node.inputs[2].type) if bias else np.zeros(shape[-1])
-    limit = 2**31 - 1 if accumulator == INT32 else 2**39 - 1  # an Ethos-U holds a bias in 40 bits
+    limit = 2**31 - 1 if wide == INT32 else 2**39 - 1  # an Ethos-U holds a bias in 40 bits
     units = np.rint(real / steps)
     if np.abs(units).max() > limit:
         raise Inexpressible("a bias must fit the accumulator at the input's and weights' scales", "use coarser scales")
-    total = apply(
-        operator, x, weight, constant(units, accumulator), *zeros, shape=shape, dtype=accumulator, **attributes
-    )
+    total = apply(operator, x, weight, constant(units, wide), *zeros, shape=shape, dtype=wide, **attributes)
     return narrow(total, steps, quant_of(node))
 
 
@@ -103,7 +97,7 @@ def matrix_product(node: Node, op: ops.MatMul, a: Tensor, b: Tensor) -> Tensor:
     batch = math.prod(a.shape[:-2])
     a, b = (reshape(x, (batch, *x.shape[-2:])) for x in (a, b))
     shape = (batch, a.shape[1], b.shape[2])
-    total = apply("MATMUL", a, b, *map(zero_point, node.inputs), shape=shape, dtype=_accumulator(a))
+    total = apply("MATMUL", a, b, *map(zero_point, node.inputs), shape=shape, dtype=accumulator(a.dtype))
     if not is_quantized(node):
         return reshape(cast(total, node.dtype), shape_of(node))
     step = math.prod(quant_of(source).scale for source in node.inputs)

@@ -30,6 +30,7 @@ class Support:
     pool_limits: PoolLimits = POOL_LIMITS
     check_operator: Callable[[Tensor], Refusal | None] = lambda tensor: None
     layout: Callable[[Node], ops.Order | None] = channels_last
+    tune: Callable[[Tensor], Tensor] = lambda tensor: tensor  # gives a quicker form of an operator
 
     @property
     def has_floats(self) -> bool:

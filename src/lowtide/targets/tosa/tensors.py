@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,10 @@ class Tensor:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -97,24 +101,36 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     )
 
 
-def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
-    """With as few axes as will do, which is what an NPU transposes best."""
-    if x.data is not None:
-        return constant(x.data.transpose(order))
-    longer = [axis for axis in range(x.rank) if x.shape[axis] != 1]
-    moved = [axis for axis in order if axis in longer]
-    if moved == longer:
-        return reshape(x, reorder(x.shape, order))
+def merged(shape: Sequence[int], order: Sequence[int], longest: int = MAX_AXIS) -> tuple[list[int], list[int]]:
+    """The input shape and the order of the same transpose with as few axes as will do."""
+    longer = [axis for axis, size in enumerate(shape) if size != 1]
     runs: list[list[int]] = []
-    for axis in moved:
+    for axis in (axis for axis in order if axis in longer):
         follows = runs and longer.index(axis) == longer.index(runs[-1][-1]) + 1
-        if follows and math.prod(reorder(x.shape, [*runs[-1], axis])) <= MAX_AXIS:
+        if follows and math.prod(reorder(shape, [*runs[-1], axis])) <= longest:
             runs[-1].append(axis)
         else:
             runs.append([axis])
-    merged = reshape(x, [math.prod(reorder(x.shape, run)) for run in sorted(runs)])
-    perms = [sorted(runs).index(run) for run in runs]
-    return reshape(apply("TRANSPOSE", merged, shape=reorder(merged.shape, perms), perms=perms), reorder(x.shape, order))
+    return [math.prod(reorder(shape, run)) for run in sorted(runs)], [sorted(runs).index(run) for run in runs]
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if x.data is not None:
+        return constant(x.data.transpose(order))
+    shape, perms = merged(x.shape, order)
+    moved = (
+        x if perms == sorted(perms) else apply("TRANSPOSE", reshape(x, shape), shape=reorder(shape, perms), perms=perms)
+    )
+    return reshape(moved, reorder(x.shape, order))
+
+
+def substitute(outputs: Sequence[Tensor], choose: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """The outputs, once `choose` has replaced any operators that it likes."""
+    new: dict[Tensor, Tensor] = {}
+    for old in in_order(outputs):
+        inputs = tuple(new[source] for source in old.inputs)
+        new[old] = choose(old if inputs == old.inputs else replace(old, inputs=inputs, serial=next(_serials)))
+    return [new[tensor] for tensor in outputs]
 
 
 def cut(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
