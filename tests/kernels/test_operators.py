@@ -1,11 +1,11 @@
 """Every operator and the whole pooling family, in generated code, against PyTorch."""
 
 import pytest
-
-from lowtide.testing.cases import OPERATOR_CASES
 from support.kernels import PROCESSORS, run_kernels
 from support.oracle import arrays, assert_results_match, graph_of, pytorch_results
 from support.pooling import HARD_CASES, pooling_cases
+
+from lowtide.testing.cases import OPERATOR_CASES
 
 RANDOM_POOLS = list(pooling_cases(200, 2, dtypes=("float32", "float16", "bfloat16"), indices=True, non_finite=True))
 

@@ -28,14 +28,14 @@ class Link(NamedTuple):
 
 def _geometry(rows: Rows) -> tuple[int, ...]:
     view, axis = rows
-    return view.shape[0], view.strides[0] * (view.shape[0] > 1), view.shape[axis], view.strides[axis]
+    return tuple(n for at in (0, axis) for n in (view.shape[at], view.strides[at] * (view.shape[at] > 1)))
 
 
 def _stays_in_rows(rows: Rows) -> bool:
     """Whether each row of the view lies between its own start in the buffer and the next row's."""
     view, axis = rows
     reach = [(view.shape[other] - 1) * view.strides[other] for other in range(1, view.rank) if other != axis]
-    return min(reach, default=0) >= 0 and view.offset + sum(reach) < view.strides[axis]
+    return view.shape[axis] == 1 or (min(reach, default=0) >= 0 and view.offset + sum(reach) < view.strides[axis])
 
 
 def _channels(stage: Stage) -> Extent | None:

@@ -15,7 +15,7 @@ from lowtide.kernels.abi import Region
 from lowtide.kernels.emit import formats, functions
 from lowtide.kernels.emit.kernel import Kernel, Site, offset_of
 from lowtide.kernels.emit.values import Offset, Value
-from lowtide.kernels.stage import Rows, Span, same_rows
+from lowtide.kernels.stage import Rows, Span, all_rows, same_rows
 from lowtide.kernels.views import View, dense
 
 STATUS = dense((), INT32, region=Region.STATUS)
@@ -95,8 +95,9 @@ class Formula:
         return arithmetic + sum(5 if view.quant else 1 for view in self.views)
 
     def row_reads(self, axis: int) -> dict[Rows, Callable[[Span], Span]]:
-        """For banding: each operand is read at the rows that are written."""
-        return {Rows(view, axis): same_rows for view in self.operands.values() if isinstance(view, View)}
+        """For banding: each operand is read at the rows that are written, or at its only row."""
+        views = [view.unstretched() for view in self.operands.values() if isinstance(view, View)]
+        return {Rows(view, axis): same_rows if view.shape[axis] > 1 else all_rows(1) for view in views}
 
     @cached_property
     def integer_limits(self) -> tuple[int, int] | None:

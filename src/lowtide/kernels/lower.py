@@ -102,7 +102,7 @@ def _lower_reduce(context: Context, group: Group, x: View, op: ops.Reduce) -> No
     formula, processor = context.formula(group, x.order), context.processor
     outermost = next((axis for axis in x.order if x.shape[axis] > 1), None)
     is_float = bool(x.quant) or x.dtype.kind not in "iu"
-    few = formula.output.size <= (16 * processor.lanes if x.order[-1] not in op.axes else 1)
+    few = formula.output.size <= (2 * processor.lanes if x.order[-1] not in op.axes else 1)
     if outermost in op.axes and few and is_float and x.nbytes >= _SHARED_REDUCTION_BYTES:
         assert outermost is not None
         length = x.shape[outermost]

@@ -20,7 +20,8 @@ from lowtide.kernels.stages import depthwise
 from lowtide.kernels.stages.maps import pad_stage, rows_read
 from lowtide.kernels.stages.packing import Matrices
 from lowtide.kernels.stages.products import Product, Run, product_stage
-from lowtide.kernels.stages.winograd import choose_tiling, winograd_stages
+from lowtide.kernels.stages.winograd import winograd_stages
+from lowtide.kernels.stages.winograd.choice import choose_tiling
 from lowtide.kernels.views import View, dense, merge_axes
 
 _MAX_INTEGER_TERMS = 1 << 16  # as many products of bytes as an int32 can sum

@@ -16,12 +16,12 @@ from lowtide.errors import FormatError
 from lowtide.ir import Graph
 from lowtide.ir.memory import Lifetime, align, plan_memory
 from lowtide.kernels.abi import RUN_TASK, Region, StepSummary
-from lowtide.kernels.schedule import schedule
 from lowtide.kernels.emit.function import Function
 from lowtide.kernels.emit.values import Offset
 from lowtide.kernels.lower import lower
 from lowtide.kernels.machine import module_text
 from lowtide.kernels.processor import Processor
+from lowtide.kernels.schedule import schedule
 from lowtide.kernels.steps import Call, Step
 from lowtide.kernels.views import Buffer
 

@@ -16,8 +16,8 @@ Span: TypeAlias = tuple[int, int]
 # The cost model's picture of one core, in bytes per cycle.
 PRIVATE_CACHE_RATE = 32
 SHARED_CACHE_RATE = 16
-MEMORY_RATE = 6
-REMOTE_RATE = 6  # from another core's cache
+MEMORY_RATE = 4
+REMOTE_RATE = 2  # from another core's cache
 SHARED_CACHE_BYTES = 20 << 20
 
 
@@ -37,6 +37,10 @@ class Rows(NamedTuple):
 
 def same_rows(band: Span) -> Span:
     return band
+
+
+def all_rows(height: int) -> Callable[[Span], Span]:
+    return lambda band: (0, height)
 
 
 @dataclass
@@ -63,7 +67,8 @@ class Banding:
 
     @cached_property
     def row_bytes(self) -> int:
-        return self.output.view.strides[self.output.axis] * self.output.view.dtype.itemsize
+        view, axis = self.output
+        return view.strides[axis] * view.dtype.itemsize if self.height > 1 else view.buffer.size
 
 
 @dataclass

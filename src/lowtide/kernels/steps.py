@@ -12,7 +12,7 @@ from lowtide.kernels.views import Buffer
 
 _SMALLEST_SHARED = 10_000  # cycles
 _TASK_CYCLES = 40_000
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 2
 
 
 class Call(NamedTuple):

@@ -75,6 +75,12 @@ class View:
         strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=strides)
 
+    def unstretched(self) -> View:
+        """Without the repeats of a broadcast."""
+        return replace(
+            self, shape=tuple(size if step else 1 for size, step in zip(self.shape, self.strides, strict=True))
+        )
+
     def reshaped(self, shape: Sequence[int]) -> View | None:
         """The same elements in row-major order, if strides can express that."""
         if not self.size:

@@ -168,9 +168,10 @@ class Kernel(Function):
     def put(self, view: View, site: Site, vector: Value) -> None:
         self.put_stored(view, site, formats.encode(vector, view.dtype, view.quant))
 
-    def prefetch(self, pointer: Value, *, nearest: bool = False) -> None:
-        read, locality, data = (self.constant(number, "i32") for number in (0, 3 if nearest else 2, 1))
-        self.call("llvm.prefetch.p0", pointer, read, locality, data)
+    def prefetch(self, pointer: Value, *, write: bool = False) -> None:
+        """Into the core's private cache. An address outside every buffer is harmless."""
+        access, locality, data = (self.constant(number, "i32") for number in (write, 2, 1))
+        self.call("llvm.prefetch.p0", pointer, access, locality, data)
 
     def maximum(self, a: Value, b: Value) -> Value:
         """NaN wins."""

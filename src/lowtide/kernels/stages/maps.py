@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -95,17 +96,21 @@ def _interleaved(position: Position, row_axes: Order, rows: int, inner: Loop, wi
         yield Site({**_shifted(position, row_axes, row), inner.axes: column}, None, len(cells), distances)
 
 
-def _emit(kernel: Kernel, formula: Formula, axes: Sequence[int], position: Position, *, shared: bool = False) -> None:
+def _store(kernel: Kernel, formula: Formula, site: Site) -> None:
     output, source = formula.output, formula.operands.get(None)
+    if isinstance(source, View) and source.stores_like(output):
+        kernel.put_stored(output, site, kernel.get_stored(source, site))
+    elif isinstance(source, View) and source.quant and output.quant and source.quant.scales == output.quant.scales:
+        whole = formats.widen(kernel.get_stored(source, site), source.dtype)
+        moved = whole + (output.quant.zero_point - source.quant.zero_point)
+        kernel.put_stored(output, site, formats.narrow(moved, output.dtype))
+    else:
+        formula.store(kernel, site)
+
+
+def _emit(kernel: Kernel, formula: Formula, axes: Sequence[int], position: Position, *, shared: bool = False) -> None:
     for site in sites(kernel, formula.views, axes, position, shared=shared):
-        if isinstance(source, View) and source.stores_like(output):
-            kernel.put_stored(output, site, kernel.get_stored(source, site))
-        elif isinstance(source, View) and source.quant and output.quant and source.quant.scales == output.quant.scales:
-            whole = formats.widen(kernel.get_stored(source, site), source.dtype)
-            moved = whole + (output.quant.zero_point - source.quant.zero_point)
-            kernel.put_stored(output, site, formats.narrow(moved, output.dtype))
-        else:
-            formula.store(kernel, site)
+        _store(kernel, formula, site)
 
 
 def _kernel_for(formula: Formula, processor: Processor) -> Kernel:
@@ -119,7 +124,7 @@ def _kernel_for(formula: Formula, processor: Processor) -> Kernel:
 def _row_axis(view: View) -> int | None:
     """The outermost axis within an image, if the images are outermost and its rows are long."""
     longer = [axis for axis in view.order if view.shape[axis] > 1 or axis == 0]
-    if len(longer) < 3 or longer[0] != 0 or view.extent(longer[2:]) < _BANDED_ROW or view.shape[longer[1]] < 8:
+    if len(longer) < 3 or longer[0] != 0 or view.extent(longer[2:]) < _BANDED_ROW or view.shape[longer[1]] < 4:
         return None
     return longer[1]
 
@@ -129,8 +134,8 @@ def _cycles(formula: Formula, processor: Processor) -> float:
     return max(formula.output.size / processor.lanes * formula.cost / 2, traffic)
 
 
-def _image_and_band(image: int, band: Span) -> list[Span]:
-    return [(image, image + 1), band]
+def _image_and_band(channels: int, image: int, band: Span) -> list[Span]:
+    return [(image, image + 1), band, (0, channels)]
 
 
 def _image_rows(kernel: Kernel, view: View, axis: int) -> Iterator[Position]:
@@ -147,10 +152,21 @@ def map_stage(formula: Formula, processor: Processor) -> Stage:
     crosses = axis is not None and any(v.strides[axis] == 1 and v.strides[output.order[-1]] for v in formula.inputs)
     if axis is None or looks_up or crosses:
         _emit(kernel, formula, output.order, {}, shared=True)
+    elif output.order[-1] == 1 and output.shape[1] >= 4 * kernel.lanes:
+        images, rows, channels = (kernel.span(output.shape[at], kernel.lanes if at == 1 else 1) for at in (0, axis, 1))
+        across = tuple(other for other in output.order if other not in (0, 1, axis))
+        for image in kernel.over(images):
+            for row in kernel.over(rows):
+                for column in kernel.loop(0, output.extent(across)):
+                    for channel, count in kernel.tiles(output.shape[1], kernel.lanes, channels):
+                        _store(
+                            kernel, formula, Site({(0,): image, (axis,): row, across: column, (1,): channel}, 1, count)
+                        )
+        banding = Banding(Rows(output, axis), partial(_image_and_band, output.shape[1]), formula.row_reads(axis), 2)
     else:
         for position in _image_rows(kernel, output, axis):
             _emit(kernel, formula, [other for other in output.order if other not in (0, axis)], position)
-        banding = Banding(Rows(output, axis), _image_and_band, formula.row_reads(axis))
+        banding = Banding(Rows(output, axis), partial(_image_and_band, 0), formula.row_reads(axis))
     name = "elementwise" if formula.nodes else "copy"
     return kernel.finish(name, output, _cycles(formula, processor), output.size * len(formula.nodes), banding=banding)
 
@@ -199,7 +215,7 @@ def pad_stage(output: View, source: View, before: Sequence[int], value: float, p
             for position, _ in nest(kernel, rest, row, shared=False):
                 descend(position)
         reads = {Rows(source, axis): rows_read(source.shape[axis], 1, 1, before[axis])}
-        banding = Banding(Rows(output, axis), _image_and_band, reads)
+        banding = Banding(Rows(output, axis), partial(_image_and_band, 0), reads)
     else:
         for position, _ in nest(kernel, [Loop((other,), output.shape[other]) for other in outer], {}, shared=True):
             descend(position)

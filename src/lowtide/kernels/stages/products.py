@@ -85,6 +85,12 @@ class _Emitter:
         self.tile: Tile = choose_tile(
             processor, self.dot, self.rows, self.columns, self.steps, self.width, row_stride, is_even=is_even
         )
+        self.row_bytes = row_stride
+        self.left_ahead = (
+            -(-row_stride * self.tile.rows // self.steps)
+            if is_even and row_stride * self.tile.rows <= 64 * self.steps and self.rows > self.tile.rows
+            else 0
+        )
         self.block = self.tile.vectors * processor.lanes
         self.packed = None
         if isinstance(product.right, Matrices):
@@ -133,13 +139,16 @@ class _Emitter:
             for row in range(self.tile.rows)
         ]
         slot = batch * self.packed.padded_columns + column if self.packed else 0
+
+        def site(row: Index, vector: int) -> Site:
+            at = {(product.column_axis,): group * self.columns + column + vector * kernel.lanes}
+            return Site(shared | self._row_position(first, row) | at, product.column_axis, counts[vector])
+
         totals = self._sum([kernel.pointer(self.left, start) for start in starts], batch, column, slot, turn, counts)
 
         def finish(row: Index, vectors: Sequence[Value]) -> None:
-            for vector, (total, lanes) in enumerate(zip(vectors, counts, strict=True)):
-                at = {(product.column_axis,): group * self.columns + column + vector * kernel.lanes}
-                site = Site(shared | self._row_position(first, row) | at, product.column_axis, lanes)
-                self._store(site, total, slot + vector * kernel.lanes)
+            for vector, total in enumerate(vectors):
+                self._store(site(row, vector), total, slot + vector * kernel.lanes)
 
         if product.formula.cost <= _INLINE_EPILOGUE:
             for row in range(self.tile.rows):
@@ -193,6 +202,10 @@ class _Emitter:
                 ]
                 for line in range(lines):
                     kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, _LINE))
+                if self.left_ahead:
+                    kernel.prefetch(
+                        kernel.address(kernel.address(rows[-1], self.row_bytes), step + term, self.left_ahead)
+                    )
                 for row, place in enumerate(places):
                     if group > 1:
                         left = kernel.read(place, self.element, group).shuffle(None, [term] * kernel.lanes)

@@ -12,10 +12,10 @@ from lowtide.ir import ops
 from lowtide.kernels.emit import lanes
 from lowtide.kernels.emit.formats import working_element
 from lowtide.kernels.emit.kernel import Kernel, Site
-from lowtide.kernels.emit.values import Index, Value
+from lowtide.kernels.emit.values import Index, Offset, Value
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.stage import PRIVATE_CACHE_RATE, Stage
+from lowtide.kernels.stage import PRIVATE_CACHE_RATE, Banding, Rows, Stage, all_rows
 from lowtide.kernels.stages.maps import Loop, nest
 from lowtide.kernels.stages.products import Run
 from lowtide.kernels.views import View, merge_axes
@@ -129,9 +129,25 @@ def reduce_stage(formula: Formula, x: View, op: ops.Reduce, processor: Processor
         for place, total in zip(sites, totals, strict=True):
             formula.store(kernel, place, total / x.extent(op.axes) if op.kind == "mean" else total)
 
-    for position, lengths in nest(kernel, loops, {}, shared=True):
-        emit_tile(dict(position), lengths[-1])
-    return kernel.finish(op.kind, formula.output, _cycles(x, processor), x.size)
+    banding = None
+    if kept == (1,) and op.axes[0] > 1 and not along_lanes and outputs == x.extent((0, 1)):
+        # Each channel of an image on its own, as in squeeze-and-excite: a chain can take a slice of them.
+        images, channels = kernel.span(x.shape[0]), kernel.span(x.shape[1], width)
+        for image in kernel.over(images):
+            first: list[Value] = [kernel.integer(channels[0])]
+            for size in (4 * width, width):
+                for channel in kernel.loop(Offset(first[0]), channels[1] - (size - 1), size, first):
+                    emit_tile({(0,): image, kept: channel}, size)
+                    first[0] = kernel.integer(channel + size)
+            if x.shape[1] % width:
+                with kernel.when(first[0] < kernel.integer(channels[1])):
+                    emit_tile({(0,): image, kept: Offset(first[0])}, x.shape[1] % width)
+        reads = formula.row_reads(2) | {Rows(x, 2): all_rows(x.shape[2])}
+        banding = Banding(Rows(formula.output, 2), lambda image, _: [(image, image + 1), (0, x.shape[1])], reads, 1)
+    else:
+        for position, lengths in nest(kernel, loops, {}, shared=True):
+            emit_tile(dict(position), lengths[-1])
+    return kernel.finish(op.kind, formula.output, _cycles(x, processor), x.size, banding=banding)
 
 
 def arg_reduce_stage(formula: Formula, x: View, op: ops.ArgReduce, processor: Processor) -> Stage:

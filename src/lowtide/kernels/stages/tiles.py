@@ -22,9 +22,9 @@ class Tile(NamedTuple):
 
 
 def _step_cycles(processor: Processor, dot: Dot | None, rows: int, vectors: int) -> float:
-    """Two multiply-adds and two loads issue in a cycle. Among equals, fewer loads leave more slack."""
-    loads = vectors + (rows / processor.lanes if processor.is_arm else rows)
-    return max(rows * vectors * (dot.instructions if dot else 1) / 2, loads / 2, _LATENCY) + loads / 8
+    """Two multiply-adds and two loads issue in a cycle. Two of the loads are prefetches."""
+    loads = vectors + 2 + (rows / processor.lanes if processor.is_arm else rows)
+    return max(rows * vectors * (dot.instructions if dot else 1) / 2, loads / 2, _LATENCY) + 0.3
 
 
 def _registers(processor: Processor, dot: Dot | None, rows: int, vectors: int) -> int:
@@ -63,6 +63,8 @@ def choose_tile(
             cycles = -(-rows // height) * (steps * step + (blocks + bool(rest)) * _TILE_OVERHEAD)
             if row_bytes and row_bytes % _PAGE == 0 and height > _CACHE_WAYS:
                 cycles *= 1.3  # the rows evict one another from one set of the nearest cache
+            # Short tiles want weights faster than the caches deliver them, and tall ones walk too many rows at once.
+            cycles *= 1 + max(6 - height, 0) ** 2 * 0.02 + (height > 9) * 0.03
             if width % height:
                 cycles *= 1.02  # bands of whole lines end in a partial tile
             options.append(Tile(cycles, height, vectors))
