@@ -190,8 +190,8 @@ def test_integer_channels_last_inputs_and_outputs(dtype):
 
 def test_dynamic_batches_and_foreign_operators():
     model = Function(lambda layer, x: layer(layer(x).cumsum(1)), nn.Linear(6, 6)).eval()
-    graph = graph_of(model, (torch.randn(2, 6),))
-    assert quality(quantize(graph, [(x := torch.randn(8, 6),)], torch_runner, Scheme()), model, (x[:2],)) > 30
+    x = torch.randn(8, 6)
+    assert quality(quantize(graph_of(model, (x[:2],)), [(x,)], torch_runner, Scheme()), model, (x[:2],)) > 30
     shapes = ({0: torch.export.Dim("batch", min=1, max=4)},)
     layer = model.layers[0]
     program = lowtide.compile(layer, (x[:2],), precision="int8", calibration=[x[:1], x[1:]], dynamic_shapes=shapes)

@@ -1,0 +1,211 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import lowtide
+from lowtide import cli
+from lowtide.targets import TARGETS
+
+
+@dataclass
+class Result:
+    status: int
+    text: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, folder):
+    """Runs `lowtide` in this process, in the folder with the files."""
+    monkeypatch.chdir(folder)
+
+    def run(*arguments):
+        with pytest.raises((SystemExit, lowtide.LowtideError)) as caught:
+            cli.app(list(map(str, arguments)))
+        if caught.type is SystemExit:
+            return Result(caught.value.code, "".join(capsys.readouterr()))
+        return Result(1, str(caught.value))
+
+    return run
+
+
+class Pair(nn.Module):
+    def forward(self, image, offset):
+        return {"sum": image + offset, "file": image.amax(1)}
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(72, 20)).eval()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("dossier à espaces")
+    samples = torch.randn(6, 3, 8, 8)
+    pair = (samples[:1].clone(), torch.tensor([2], dtype=torch.int32))
+    for name, module, inputs in (("model", model, (torch.zeros(1, 3, 8, 8),)), ("pair", Pair(), pair)):
+        exported = torch.export.export(module, inputs)
+        torch.export.save(exported, folder / f"{name}.pt2")
+        lowtide.compile(exported).save(folder / f"{name}.pte")
+    np.save(folder / "x.npy", samples[:1].numpy())
+    np.savez(folder / "batches.npz", samples.numpy())
+    return folder
+
+
+def expected(model, folder):
+    return model(torch.from_numpy(np.load(folder / "x.npy"))).detach().numpy()
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "lowtide", "--help"], capture_output=True, text=True
+    )
+    assert all(name in result.stdout for name in ("compile", "run", "verify", "inspect", "bench", "conformance"))
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not imported & {"numpy", "torch", "llvmlite"}
+
+
+def test_an_error_is_one_short_message(folder):
+    result = subprocess.run(
+        [sys.executable, "-m", "lowtide", "run", "none.pte"], capture_output=True, text=True, cwd=folder
+    )
+    assert (result.returncode, result.stderr) == (1, "error: cannot read none.pte: No such file or directory\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [((), 1e-5), (("--target", "xnnpack", "--precision", "int8", "--calibration", "batches.npz"), 0.02)],
+)
+def test_compile_run_and_inspect(command, model, folder, tmp_path, options, tolerance):
+    file = tmp_path / "out.pte"
+    assert "1 delegate call" in command("compile", "model.pt2", *options, "-o", file).text
+    assert command("run", file, "x.npy", "-o", tmp_path / "y.npy").status == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(model, folder), atol=tolerance)
+    assert json.loads(command("inspect", file, "--json").text) == lowtide.load(file).report.to_dict()
+    assert command("inspect", file, "--html", tmp_path / "report.html").status == 0
+    assert "<svg" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda file, x: np.save(file, np.asfortranarray(x)),
+        lambda file, x: np.save(file, x.astype(">f4")),
+        lambda file, x: np.save(file, x.astype(np.float64)),
+        lambda file, x: np.savez_compressed(file, anything=x),
+        lambda file, x: np.savez(file, labels=np.arange(3), input=x),
+    ],
+)
+def test_inputs_as_users_save_them(command, model, folder, tmp_path, save):
+    with (tmp_path / "données x").open("wb") as file:
+        save(file, np.load(folder / "x.npy"))
+    assert command("run", "model.pte", tmp_path / "données x", "-o", tmp_path / "y.npy").status == 0
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(model, folder), atol=1e-5)
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the file was unpickled",)
+
+
+def cut_short(file, x):
+    np.savez_compressed(file, x)
+    file.truncate(300)
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda file, x: np.save(file, x.transpose(0, 2, 3, 1)), "channels last"),
+        (lambda file, x: np.save(file, x.astype(np.uint8)), "is uint8"),
+        (lambda file, x: np.save(file, x.astype(np.float64) * 1e300), "float32 cannot hold"),
+        (lambda file, x: np.save(file, np.array([Trap()])), "pickled"),
+        (lambda file, x: np.savez(file, np.array([Trap()])), "pickled"),
+        (lambda file, x: np.savez(file, a=x, b=x), "use those names"),
+        (lambda file, x: np.savez(file, x, x), "2 arrays were given"),
+        (lambda file, x: torch.save(torch.from_numpy(x), file), "torch.save"),
+        (lambda file, x: file.write(b"1,2,3"), "not a .npy"),
+        (cut_short, "damaged or cut short"),
+    ],
+)
+def test_unusable_inputs_name_the_cause(command, folder, tmp_path, save, message):
+    with (tmp_path / "x").open("wb") as file:
+        save(file, np.load(folder / "x.npy"))
+    result = command("run", "model.pte", tmp_path / "x", "-o", tmp_path / "y.npy")
+    assert result.status == 1
+    assert message in result.text
+    assert not (tmp_path / "y.npy").exists()
+
+
+def test_several_inputs_and_outputs(command, folder, tmp_path):
+    x = np.load(folder / "x.npy")
+    np.savez(tmp_path / "in.npz", offset=np.array([5]), image=x)
+    assert "save them to a .npz" in command("run", "pair.pte", tmp_path / "in.npz", "-o", tmp_path / "y.npy").text
+    assert command("run", "pair.pte", tmp_path / "in.npz", "-o", tmp_path / "y.npz").status == 0
+    with np.load(tmp_path / "y.npz") as results:
+        np.testing.assert_array_equal(results["sum"], x + 5)
+        np.testing.assert_array_equal(results["file"], x.max(1))
+    assert command("verify", "pair.pt2").status == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model.pt2", "--target", "xnpack"], "did you mean 'xnnpack'"),
+        (["model.pt2", "--precision", "int8"], "needs calibration data"),
+        (["model.pt2", "--symmetric"], "would have no effect"),
+        (["model.pt2", "--memory-mode", "Sram_Only"], "has no option memory_mode"),
+        (["model.pt2", "--input-shape", "1,3,8,8"], "is for timm:NAME"),
+        (["timm:resnet18", "--input-shape", "big"], "four sizes"),
+        (["missing.pt2"], "missing.pt2"),
+    ],
+)
+def test_a_failed_compile_leaves_no_file(command, tmp_path, arguments, message):
+    result = command("compile", *arguments, "-o", tmp_path / "out.pte")
+    assert (result.status, list(tmp_path.iterdir())) == (1, [])
+    assert message in result.text
+
+
+def test_a_destination_is_checked_first(command):
+    assert "it is an input" in command("compile", "model.pt2", "-o", "model.pt2").text
+    assert "there is no folder" in command("compile", "model.pt2", "-o", "none/out.pte").text
+
+
+def test_verify_exits_on_a_mismatch_and_shows_each_layer(command):
+    assert command("verify", "model.pt2").text.endswith("PASS\n")
+    result = command("verify", "model.pt2", "x.npy", "--target", "xnnpack", "--tolerance", "0")
+    assert result.status == 1
+    assert all(text in result.text for text in ("worst element", "2 (aten.avg_pool2d.default)", "FAIL"))
+
+
+def test_verify_finds_where_accuracy_went(command, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, bias=False)).eval()
+    with torch.no_grad():  # an unused channel takes up nearly all of one tensor's range
+        model[2].bias[0], model[3].weight[:, 0] = 400, 0
+    torch.export.save(torch.export.export(model, (torch.zeros(1, 3, 8, 8),)), tmp_path / "outlier.pt2")
+    quantized = ("--precision", "int8", "--calibration", "batches.npz")
+    result = command("verify", tmp_path / "outlier.pt2", *quantized)
+    assert result.status == 1
+    assert "The most noise is added by aten.conv2d.default in 3" in result.text
+    assert command("verify", "model.pt2", *quantized, "--integer-io", "--channels-last-io").status == 0
+    assert command("verify", "model.pt2", *quantized, "--min-snr", "90").status == 1
+
+
+def test_bench(command):
+    figures = json.loads(command("bench", "model.pte", "--seconds", "0.01", "--threads", "1", "--json").text)
+    assert 0 < figures["fastest_ms"] <= figures["median_ms"] <= figures["slowest_ms"]
+    assert "median" in command("bench", "model.pt2", "x.npy", "--seconds", "0").text
+    assert "compiled already" in command("bench", "model.pte", "--target", "xnnpack").text
+
+
+def test_targets(command):
+    assert [line.split()[0] for line in command("targets").text.splitlines()[1:]] == list(TARGETS)
+    assert json.loads(command("targets", "--json").text)["cpu"]["precisions"] == ["float", "int8", "a16w8"]
