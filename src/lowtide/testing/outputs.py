@@ -16,20 +16,21 @@ _MOST_NOISE = 0.25  # of the signal, on the very data that the model was calibra
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element may be off by `atol + rtol * |expected| + qtol` steps. `None` allows for the dtype's rounding."""
+    """An element may be off by `atol + rtol * |expected| + qtol` steps. `None` allows for what rounding explains."""
 
     atol: float | None = None
     rtol: float | None = None
-    qtol: float = 3
+    qtol: float | None = None
     least: float = 0.0  # what a `None` stands for at least
 
     def allowed(self, expected: np.ndarray, step: float = 0.0) -> np.ndarray | float:
+        steps = (3 if self.qtol is None else self.qtol) * step
         if expected.dtype not in FLOATS:
-            return self.qtol * step
+            return steps
         atol = max(rounding_error(expected), self.least) if self.atol is None else self.atol
         rtol = max(ROUNDING[expected.dtype.name], self.least) if self.rtol is None else self.rtol
         magnitudes = np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
-        return atol + rtol * magnitudes + self.qtol * step
+        return atol + rtol * magnitudes + steps
 
 
 def output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
@@ -44,6 +45,17 @@ def output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
         return node.quant.scale if node.quant else largest(values) / levels
 
     return list(map(step, graph.outputs, expected))
+
+
+def drift(ideal: np.ndarray, exact: np.ndarray) -> float:
+    """How far two right implementations of one quantized graph may part, beyond the last layer's steps.
+
+    A tie that rounds the other way grows through later layers, up to the size of quantization's own error. And 16-bit
+    functions come from tables that interpolate.
+    """
+    if exact.dtype not in FLOATS:
+        return 0.0
+    return min(2 * float(errors(ideal, exact).max(initial=0)), largest(exact) / 10) + largest(exact) / 256
 
 
 def against_quantized(

@@ -24,7 +24,7 @@ from lowtide.targets.placement import place
 from lowtide.testing import operators
 from lowtide.testing.flows import Flow
 from lowtide.testing.operators import DELEGATE_CALL, Operators, parse_name
-from lowtide.testing.outputs import Tolerance, against_quantized, lost_to_quantization, output_steps
+from lowtide.testing.outputs import Tolerance, against_quantized, drift, lost_to_quantization, output_steps
 from lowtide.testing.session import SESSION
 from lowtide.verification.compare import Comparison
 from lowtide.verification.reference import run_pytorch, tensors_of
@@ -154,7 +154,7 @@ class Tester:
         num_runs: int = 1,
         atol: float | None = None,
         rtol: float | None = None,
-        qtol: float = 3,
+        qtol: float | None = None,
         reference: Literal["quantized", "float"] = "quantized",
     ) -> Self:
         """Run on `inputs`, or the example inputs. Each further run shuffles their elements.
@@ -261,7 +261,10 @@ class Tester:
             if reference == "float" and exact[i].dtype in FLOATS:  # indices follow the ties that quantizing makes
                 ideal[i] = exact[i]
             before = Comparison(imported[i], exact[i], replace(tolerance, atol=None, rtol=None).allowed(exact[i]))
-            after = against_quantized(actual[i], exact[i], ideal[i], tolerance.allowed(exact[i], steps[i]))
+            allowed = tolerance.allowed(exact[i], steps[i])
+            if steps[i] and tolerance.qtol is None and reference == "quantized":
+                allowed = allowed + drift(ideal[i], exact[i])
+            after = against_quantized(actual[i], exact[i], ideal[i], allowed)
             if not before.matches:
                 yield f"{name}, before quantizing: {before.mismatch()}"
             elif not after.matches:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
+
 import numpy as np
 
 from lowtide.ir import Node, Quant, Sampling, build, ops
@@ -125,12 +127,12 @@ def take_as_product(node: Node) -> Node | None:
 
 
 def _blended(x: Node, axis: int, matrix: np.ndarray, quant: Quant | None) -> Node:
-    """Multiply an axis by a matrix whose rows sum to 1."""
+    """Multiply an axis by a matrix whose rows blend at most two cells."""
     if x.quant:
-        total = 1 if matrix.dtype == bool else 127 if (matrix * 64 % 1).any() else 64
-        # Rounding the running sums keeps each row's total exact.
-        steps = np.diff(np.rint(matrix.cumsum(1) * total), axis=1, prepend=0)
-        weight = build.constant(steps, quant=Quant(INT8, (1 / total,)))
+        # Each row gets the denominator that suits it best. Rounding the running sums keeps its total exact.
+        totals = np.array([Fraction(float(peak)).limit_denominator(127).denominator for peak in matrix.max(1)])
+        steps = np.diff(np.rint(matrix.cumsum(1) * totals[:, None]), axis=1, prepend=0)
+        weight = build.constant(steps, quant=Quant(INT8, tuple((1 / totals).tolist()), axis=0))
     else:
         weight = build.constant(matrix, x.dtype)
     rows = build.transpose(build.reshape(x, around(x.shape, axis)), (0, 2, 1))
