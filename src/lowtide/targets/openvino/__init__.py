@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import warnings
 from functools import partial
 
 from lowtide.errors import LowtideError
@@ -24,11 +25,28 @@ _SETTINGS = {
 }
 
 
+def _export(graph: Graph, device: str, **settings: str) -> io.BytesIO:
+    model = convert(graph)
+    compiled = core().compile_model(model, device, _SETTINGS.get(device.partition(".")[0], {}) | settings)
+    if [port.shape for port in compiled.outputs] != [port.shape for port in model.outputs]:
+        raise RuntimeError("its passes changed the shape of an output")
+    compiled.export_model(stream := io.BytesIO())
+    return stream
+
+
 def emit(device: str, graph: Graph, number: int) -> Payload:
-    stream = io.BytesIO()
     layers = [node.origin for node in graph.operations if node.origin.operator] or ["a copy"]
     with failing_to(f"compile partition {number}, from {layers[0]} to {layers[-1]}"):
-        core().compile_model(convert(graph), device, _SETTINGS.get(device.partition(".")[0], {})).export_model(stream)
+        try:
+            stream = _export(graph, device)
+        except RuntimeError:
+            if not any(node.quant for node in graph.nodes):
+                raise
+            stream = _export(graph, device, LP_TRANSFORMS_MODE="NO")
+            warnings.warn(
+                f"OpenVINO's integer passes fail on partition {number}: it gives its int8 results at float speed",
+                stacklevel=2,
+            )
     data = pin_precision(stream.getbuffer()) if device == "CPU" else stream.getvalue()
     return Payload(BACKEND, data, {"device": device.encode()}, takes_scalars=False)
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.ir import Graph, Node, Quant, TensorType, ops
+from lowtide.ir import Graph, Node, Quant, TensorType
 from lowtide.ir.types import FLOAT32
 from lowtide.runtime.openvino import as_tensor
-from lowtide.targets.openvino.operators import OPERATORS, element_type, opset, ov
+from lowtide.targets.openvino.operators import OPERATORS, element_type, opset, ov, reshaped
 
 
 def _real(stored: Any, type: TensorType) -> Any:
@@ -42,14 +42,9 @@ def _stored(real: Any, type: TensorType) -> Any:
     )
 
 
-def _reshaped(value: Any, sizes: tuple[int, ...]) -> Any:
-    return opset.reshape(value, np.array(sizes, np.int64), False)
-
-
 def _keeps_quantization(node: Node) -> bool:
     alike = all(source.quant == node.quant for source in node.inputs if source.type.real.is_float)
-    # Without a FakeQuantize between them, OpenVINO folds a pad into an int8 average, and loses its zero point.
-    return node.op.selects and alike and not isinstance(node.op, ops.Pad)
+    return node.op.selects and alike
 
 
 def convert(graph: Graph) -> Any:
@@ -57,12 +52,15 @@ def convert(graph: Graph) -> Any:
     parameters = [opset.parameter(node.type.sizes or (1,), element_type(node.dtype)) for node in graph.inputs]
     values: dict[Node, Any] = {}
     for node, parameter in zip(graph.inputs, parameters, strict=True):
-        values[node] = _real(parameter if node.rank else _reshaped(parameter, ()), node.type)
+        values[node] = _real(parameter if node.rank else reshaped(parameter, ()), node.type)
     for node in graph.nodes[len(graph.inputs) :]:
         if node.is_constant:
             values[node] = _real(ov.op.Constant(as_tensor(np.array(node.data, order="C")), False), node.type)
         else:
             value = OPERATORS[type(node.op)](node, node.op, *(values[source] for source in node.inputs))
             values[node] = _fake_quantize(value, node.quant) if node.quant and not _keeps_quantization(node) else value
-    results = [_reshaped(_stored(values[node], node.type), node.type.sizes or (1,)) for node in graph.outputs]
-    return ov.Model([opset.result(value) for value in results], parameters, "forward")
+    results = [reshaped(_stored(values[node], node.type), node.type.sizes or (1,)) for node in graph.outputs]
+    model = ov.Model([opset.result(value) for value in results], parameters, "forward")
+    # Otherwise a float input to int8 weights is quantized anew on each call.
+    model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
+    return model

@@ -25,6 +25,10 @@ def _integers(values: Any) -> Any:
     return opset.constant(np.array(values, np.int64))
 
 
+def reshaped(x: Any, shape: Any) -> Any:
+    return opset.reshape(x, _integers(shape), False)
+
+
 _SAME_NAMES = "abs cos erf exp floor log mish sigmoid sign sin softplus sqrt tanh"
 UNARY: dict[str, Callable[[Any], Any]] = {
     **{
@@ -87,9 +91,9 @@ def _unary(node: Node, op: ops.Unary, x: Any) -> Any:
 
 def _binary(node: Node, op: ops.Binary, a: Any, b: Any) -> Any:
     function = (_LOGICAL if node.dtype == BOOL and op.function in _LOGICAL else BINARY)[op.function]
-    if not any(x.is_constant and x.rank > 1 and 1 not in x.shape[:2] for x in node.inputs):
+    if not any(x.is_constant and x.rank > 1 and x.shape[0] != 1 for x in node.inputs):
         return function(a, b)
-    # OpenVINO would fold a constant that varies on both leading axes into a FakeQuantize that it cannot run.
+    # OpenVINO would fold a constant that varies along the first axis into a FakeQuantize that it cannot run.
     return opset.squeeze(function(opset.unsqueeze(a, _integers(0)), opset.unsqueeze(b, _integers(0))), _integers(0))
 
 
@@ -112,16 +116,16 @@ def _cast(node: Node, op: ops.Cast, x: Any) -> Any:
 def _slice(node: Node, op: ops.Slice, x: Any) -> Any:
     ends = np.array(op.starts) + np.array(op.sizes) * op.steps
     ends[ends < 0] = np.iinfo(np.int32).min  # -1 would mean the last cell
-    unmasked = [0] * node.rank
-    return opset.strided_slice(x, _integers(op.starts), _integers(ends), _integers(op.steps), unmasked, unmasked)
+    bounds = [_integers(values) for values in (op.starts, ends, op.steps)]
+    # OpenVINO's passes mistake a backward StridedSlice for a split, and drop a leading Slice before a gather.
+    if min(op.steps) < 0:
+        return opset.slice(x, *bounds)
+    return opset.strided_slice(x, *bounds, [0] * node.rank, [0] * node.rank)
 
 
 def _pad(node: Node, op: ops.Pad, x: Any) -> Any:
     before, after = map(_integers, zip(*op.pads, strict=True))
     value = np.array(op.value, np.float32 if node.type.real.is_float else node.dtype)
-    if node.quant:  # a little inside the range, or OpenVINO's own rounding may leave it
-        steps = np.array(node.quant.limits) + np.array([0.25, -0.25]) - node.quant.zero_point
-        value = np.array(np.clip(value, *steps * node.quant.scale), np.float32)
     return opset.pad(x, before, after, "constant", opset.constant(value))
 
 
@@ -147,15 +151,32 @@ def _conv(node: Node, op: ops.Conv, x: Any, weight: Any, bias: Any = None) -> An
     if op.groups == 1:
         result = opset.convolution(x, weight, stride, before, after, dilation)
     else:
-        grouped = opset.reshape(weight, _integers([op.groups, -1, *node.inputs[1].shape[1:]]), False)
+        grouped = reshaped(weight, [op.groups, -1, *node.inputs[1].shape[1:]])
         result = opset.group_convolution(x, grouped, stride, before, after, dilation)
-    per_channel = _integers(ops.replaced((1,) * node.rank, 1, -1))
-    return result if bias is None else opset.add(result, opset.reshape(bias, per_channel, False))
+    return result if bias is None else opset.add(result, reshaped(bias, ops.replaced((1,) * node.rank, 1, -1)))
 
 
 def _linear(node: Node, op: ops.Linear, x: Any, weight: Any, bias: Any = None) -> Any:
     result = opset.matmul(x, weight, False, True)
     return result if bias is None else opset.add(result, bias)
+
+
+def _reduce(node: Node, op: ops.Reduce, x: Any) -> Any:
+    """Two of OpenVINO's passes get a reduction's shape wrong, so their patterns are kept from them."""
+    (source,), axes = node.inputs, op.axes
+    if 1 in source.shape[1:] or isinstance(source.op, ops.Reshape):  # an unsqueeze, then a reduction
+        kept = [axis for axis in range(source.rank) if source.shape[axis] != 1 or axis in axes]
+        x, axes = reshaped(x, ops.reorder(source.shape, kept)), tuple(map(kept.index, axes))
+    if op.selects and _follows_concat(source):  # a concatenation of two, then an extreme
+        opposite = opset.reduce_min if op.kind == "max" else opset.reduce_max
+        return reshaped(opset.negative(opposite(opset.negative(x), _integers(axes), True)), node.shape)
+    return reshaped(getattr(opset, f"reduce_{op.kind}")(x, _integers(axes), True), node.shape)
+
+
+def _follows_concat(node: Node) -> bool:
+    while isinstance(node.op, ops.Reshape | ops.Transpose | ops.Cast):
+        (node,) = node.inputs
+    return isinstance(node.op, ops.Concat)
 
 
 def _arg_reduce(node: Node, op: ops.ArgReduce, x: Any) -> Any:
@@ -191,7 +212,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Clamp: _clamp,
     ops.Cast: _cast,
     ops.Where: lambda node, op, *operands: opset.select(*operands),
-    ops.Reshape: lambda node, op, x: opset.reshape(x, _integers(op.shape), False),
+    ops.Reshape: lambda node, op, x: reshaped(x, op.shape),
     ops.Transpose: lambda node, op, x: opset.transpose(x, _integers(op.order)),
     ops.Slice: _slice,
     ops.Pad: _pad,
@@ -206,7 +227,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Conv: _conv,
     ops.Linear: _linear,
     ops.MatMul: lambda node, op, a, b: opset.matmul(a, b, False, False),
-    ops.Reduce: lambda node, op, x: getattr(opset, f"reduce_{op.kind}")(x, _integers(op.axes), True),
+    ops.Reduce: _reduce,
     ops.ArgReduce: _arg_reduce,
     ops.Softmax: _softmax,
     ops.Normalize: lambda node, op, x: opset.mvn(x, _integers(op.axes), True, op.epsilon, "inside_sqrt"),

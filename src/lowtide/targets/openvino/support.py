@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from lowtide.ir import Node, ops
+from lowtide.ir import Node, Sliding, build, ops
 from lowtide.ir.types import FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
@@ -52,9 +54,28 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("OpenVINO's softmax gives NaN for a wholly masked row", "call softmax yourself")
         case ops.Pool() if node.inputs[0].quant and counts_padding(node):
             return Refusal("OpenVINO's int8 average counts padding without its zero point", "pad explicitly")
+        case ops.Pad() if node.inputs[0].quant:
+            return Refusal("OpenVINO's int8 pad loses the zero point", "use the next layer's own padding")
+        case ops.Conv() if _has_idle_stride(node):
+            return Refusal("OpenVINO misreads one channel with a stride across one column", "use a stride of 1 there")
         case ops.Conv(windows) if len(windows) > 3:
             return Refusal("a convolution has at most 3 spatial axes", "use fewer")
     return None
+
+
+def _has_idle_stride(node: Node) -> bool:
+    """Whether a convolution of one channel has a stride across its only column."""
+    return isinstance(node.op, ops.Conv) and node.inputs[0].shape[1] == node.shape[-1] == 1 < node.op.windows[-1].stride
+
+
+def drop_idle_stride(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Conv) or not _has_idle_stride(node):
+        return None
+    x, *parameters = node.inputs
+    window, last = node.op.windows[-1], x.rank - 1
+    read = build.slice_axis(build.pad(x, {last: window.pad}), last, 0, window.span)
+    windows = (*node.op.windows[:-1], Sliding(window.size, dilation=window.dilation))
+    return Node(replace(node.op, windows=windows), [read, *parameters], node.quant)
 
 
 def pad_quantized_average(node: Node) -> Node | None:
@@ -66,9 +87,11 @@ RULES = (
     in_float32,
     *pooling_rules(POOLS),
     pad_quantized_average,
+    drop_idle_stride,
     decompose.expand_activation,
     decompose.expand_prelu,
     decompose.expand_division,
     decompose.softmax_by_parts,
+    decompose.pad_as_concat,
     decompose.through_float,
 )

@@ -6,10 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Node, Quant, build, ops
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8
 from lowtide.passes import decompose
+from lowtide.passes.decompose.ranks import around
 from lowtide.passes.pooling import pooling_rules
+from lowtide.passes.pooling.geometry import active_windows
 from lowtide.passes.precision import in_float32
 from lowtide.targets.xnnpack import nodes
 from lowtide.targets.xnnpack.support import POOLS
@@ -50,6 +53,23 @@ def silu_in_integers(node: Node) -> Node | None:
     return build.binary("mul", x, build.unary("sigmoid", x, quant=Quant(INT8, (1 / 255,), -128)), node.quant)
 
 
+def merge_reshapes(node: Node) -> Node | None:
+    """Once the operators between them have a lower rank, two reshapes need no tensor of too many axes."""
+    if isinstance(node.op, ops.Reshape) and node.inputs[0].rank > MAX_RANK and node.quant == node.inputs[0].quant:
+        return build.reshape(node.inputs[0], node.shape) if isinstance(node.inputs[0].op, ops.Reshape) else None
+    return None
+
+
+def pool_at_rank_four(node: Node) -> Node | None:
+    """One window, on any axis of a tensor that has no room for more axes."""
+    if not isinstance(node.op, ops.Pool) or node.rank <= 4 or len(windows := active_windows(node)) != 1:
+        return None
+    ((axis, window),) = windows.items()
+    outer, length, inner = around(node.inputs[0].shape, axis)
+    image = build.reshape(node.inputs[0], (outer, 1, length, inner))
+    return build.reshape(build.pool(node.op.kind, image, {2: window}, node.op.divisor, node.quant), node.shape)
+
+
 def widen_arithmetic(node: Node) -> Node | None:
     """A rewrite of float16 arithmetic would round at each of its steps, and bfloat16 has no operators."""
     is_exact = node.op.selects and not any(x.dtype == BFLOAT16 for x in node.inputs)
@@ -60,6 +80,7 @@ RULES = (
     widen_arithmetic,
     convert_through_float32,
     *pooling_rules(POOLS),
+    pool_at_rank_four,
     sign_by_saturation,
     silu_in_integers,
     decompose.expand_activation,
@@ -75,6 +96,10 @@ RULES = (
     decompose.unit_step_slices,
     decompose.take_as_slices,
     decompose.resize_by_axis,
+    merge_reshapes,
+    partial(decompose.lower_transpose_rank, limit=MAX_RANK),
+    partial(decompose.lower_elementwise_rank, limit=MAX_RANK),
+    partial(decompose.lower_axis_rank, limit=MAX_RANK),
     broadcast_as_product,
     decompose.broadcast_as_concat,
     decompose.through_float,
