@@ -118,9 +118,16 @@ EXECUTABLE = {
 @pytest.mark.parametrize("where", EXECUTABLE)
 def test_code_in_an_archive_is_refused_and_never_runs(records, where):
     EXECUTABLE[where](records)
-    with pytest.raises(LowtideError, match=r"could run code|calls operators that are not supported"):
+    with pytest.raises(LowtideError, match=r"could run code|unsupported operators:\n.* at test_archive.py"):
         frontend.capture(written(records))
     assert not Path("ran").exists()
+
+
+def test_a_damaged_weight_is_noticed(records):
+    path, weight = written(records), records["data/weights/weight_0"]
+    path.write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+    with pytest.raises(FormatError, match=r"damaged.*weight_0 fails its checksum"):
+        frontend.capture(path)
 
 
 def test_compiled_code_in_an_archive_is_not_loaded(records):

@@ -55,6 +55,20 @@ def test_any_batch_height_and_width(case):
     check_sizes(case, axes, [(1, 4, 5, 40), (4, 4, 40, 5), (3, 4, 18, 23)])
 
 
+def test_any_length():
+    source = "self.layer(x), F.max_pool1d(x, 2), torch.max_pool1d(x, [3], [2], [1]), F.avg_pool1d(x, 3)"
+    case = Case("length", (source,), (Data((2, 3, 20)),), "nn.MaxPool1d(4, ceil_mode=True)")
+    check_sizes(case, {2: Dim("length", min=4, max=64000)}, [(2, 3, 4), (2, 3, 1001)])
+
+
+def test_a_feature_map_may_shrink_to_one_cell():
+    layers = (
+        "nn.Sequential(nn.Conv2d(4, 4, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(4, 4, 3, 2, 1), nn.BatchNorm2d(4))"
+    )
+    axes = {2: Dim("height", min=8, max=40), 3: Dim("width", min=8, max=40)}
+    check_sizes(image_case("self.layer(x).mean((2, 3))", layers), axes, [(2, 4, 8, 8), (2, 4, 33, 8)])
+
+
 @pytest.mark.parametrize("name", ["lstm", "transformer layer"])
 @pytest.mark.parametrize("batch", [Dim("batch", min=1, max=4), Dim.DYNAMIC(min=1, max=4)], ids=["named", "hint"])
 def test_any_batch(name, batch):

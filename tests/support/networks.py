@@ -22,21 +22,23 @@ def condition(model, *inputs):
     """
 
     def rescale(layer, arguments, output):
-        spread = output.std().clamp_min(1e-12)
+        spread = output.square().mean().sqrt().clamp_min(1e-12)
         for parameter in layer.parameters(recurse=False):
             parameter /= spread
         return output / spread
 
     def measure(norm, arguments):
         channels = arguments[0].transpose(0, 1).flatten(1)
-        norm.running_mean.copy_(channels.mean(1) / 2)
-        norm.running_var.copy_(channels.square().mean(1) + 0.1)
+        power = channels.square().mean(1)
+        # Exact centring would make a deep network amplify rounding errors.
+        norm.running_mean.copy_(channels.mean(1) / 10)
+        norm.running_var.copy_(power + power.mean())
 
     hooks = []
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
-                parameter.normal_(0, 0.02)
+                parameter.normal_(0, 0.2)
             elif parameter.min() == parameter.max():
                 parameter.uniform_(0.5, 1) if parameter.squeeze().ndim == 1 else parameter.normal_(0, 0.02)
         for layer in model.eval().modules():
@@ -110,4 +112,5 @@ def network(name, batch=1, size=None):
             model, inputs = _pretrained(name, batch, size)
             return model.eval(), inputs
         model, shape = _untrained(name, size)
-        return condition(model, torch.randn(1, *shape)), (torch.randn(batch, *shape),)
+        samples = torch.randn(max(batch, 2), *shape)
+        return condition(model, samples), (samples[:batch].clone(),)

@@ -12,6 +12,7 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from torch.export import ExportedProgram
 
 from lowtide.errors import FormatError, LowtideError, UnsupportedError
 from lowtide.frontend.nesting import dictionary_keys
+from lowtide.frontend.origins import traced_line
 from lowtide.frontend.quiet import first_line, quietly
+from lowtide.ir import Origin
 
 _MODEL = "models/model.json"
 _EXAMPLES = "data/sample_inputs/model.pt"
@@ -60,6 +63,9 @@ def load_archive(path: Path) -> ExportedProgram:
         try:
             if mistaken := _other_format(file):
                 raise FormatError(f"{path} {mistaken}, then save it with {_HOW_TO_SAVE}")
+            # PyTorch's reader skips the checksums, so it would accept a damaged weight.
+            if name := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"{name} fails its checksum")
             return _deserialize(path)
         except LowtideError:
             raise
@@ -102,13 +108,14 @@ def _other_format(file: io.BufferedReader) -> str | None:
 
 def _deserialize(path: Path) -> ExportedProgram:
     from torch._export.serde import schema, serialize
+    from torch.ao.quantization.fx import _decomposed  # noqa: F401 (defines the operators of quantized models)
     from torch.export.pt2_archive import _package
 
     with _package.PT2ArchiveReader(str(path)) as reader:
         _check_tensors(reader)
         description = _inert(json.loads(reader.read_bytes(_MODEL)))
-        if strangers := sorted(name for name in _operators(description) if not _OPERATOR.fullmatch(name)):
-            raise UnsupportedError(f"{path} calls operators that are not supported: {', '.join(strangers)}")
+        if strangers := [f"  {origin}" for origin in dict.fromkeys(_strangers(description))]:
+            raise UnsupportedError("\n".join([f"{path} has unsupported operators:", *strangers]))
         return serialize.ExportedProgramDeserializer().deserialize(
             serialize._dict_to_dataclass(schema.ExportedProgram, description),
             _package._load_state_dict(reader, "model"),
@@ -137,12 +144,17 @@ def _examples(saved: bytes) -> Any:
     return examples if isinstance(examples, tuple) else ()
 
 
-def _operators(value: Any) -> set[str]:
+def _strangers(value: Any) -> Iterator[Origin]:
+    """The calls of anything but PyTorch's own tensor operators."""
     if isinstance(value, dict):
-        return {value[key] for key in ("target", "as_operator") if isinstance(value.get(key), str)} | _operators(
-            list(value.values())
-        )
-    return set().union(*map(_operators, value)) if isinstance(value, list) else set()
+        for name in (value[key] for key in ("target", "as_operator") if isinstance(value.get(key), str)):
+            if not _OPERATOR.fullmatch(name):
+                metadata = value.get("metadata", {})
+                module = metadata.get("nn_module_stack", "").rpartition(";")[2].partition(",")[2].partition(",")[0]
+                yield Origin(name.removeprefix("torch.ops."), module, traced_line(metadata.get("stack_trace", "")))
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from _strangers(item)
 
 
 def _inert(value: Any, key: str = "", in_node: bool = False) -> Any:

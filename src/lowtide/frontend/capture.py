@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from lowtide.errors import LowtideError
@@ -64,8 +64,23 @@ def _distinct_tensors(examples: Any) -> Any:
     return pytree.tree_map_only((np.ndarray, torch.Tensor), distinct, examples)
 
 
+class _AnyLengthMaxPool(TorchFunctionMode):  # type: ignore[misc]
+    """Tracing `max_pool1d` fixes its input's length. Tracing the form with indices does not."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.nn.functional.max_pool1d, torch.max_pool1d):
+            return torch.nn.functional.max_pool1d_with_indices(*args, **kwargs or {})[0]
+        return function(*args, **kwargs or {})
+
+
 def _export(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    export = partial(torch.export.export, model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    if dynamic_shapes is None:
+        return torch.export.export(model, args, kwargs)
+
+    def export(**options: bool) -> ExportedProgram:
+        with _AnyLengthMaxPool():
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, **options)
+
     try:
         exported = export()
     except torch._dynamo.exc.UserError as error:

@@ -18,11 +18,11 @@ _IN_TORCH = re.compile(r"[/\\]torch[/\\](nn|ao|fx|export|utils|functional|_\w+)\
 def origin_of(node: fx.Node, operator: str) -> Origin:
     stack = node.meta.get("nn_module_stack")
     module = next(reversed(stack.values()))[0] if stack else ""
-    return Origin(operator, module, _traced_line(node.meta.get("stack_trace") or ""), node.name)
+    return Origin(operator, module, traced_line(node.meta.get("stack_trace") or ""), node.name)
 
 
 @lru_cache(maxsize=4096)
-def _traced_line(stack_trace: str) -> str:
+def traced_line(stack_trace: str) -> str:
     return source_line(_FRAME.findall(stack_trace))
 
 

@@ -86,7 +86,7 @@ def _placeholder_values(exported: ExportedProgram, arguments: Iterator[Any]) -> 
         if spec.kind == InputKind.USER_INPUT:
             yield next(arguments)
             continue
-        weight = stored.get(spec.target)
+        weight: Any = stored.get(spec.target)
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
             raise UnsupportedError(
                 f"the model holds {spec.target or spec.arg.name!r}, which is not a plain dense tensor"

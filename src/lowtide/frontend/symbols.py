@@ -35,7 +35,7 @@ def declare_symbols(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor
     A guard on one symbol narrows it, to multiples if need be, and the runtime checks that like any bound. Any other
     condition must hold throughout the bounds.
     """
-    axes = {}
+    axes: dict[Any, tuple[str, int, Any]] = {}
     for label, tensor in inputs.items():
         for axis, size in enumerate(tensor.shape):
             for symbol in () if isinstance(size, int) else size.node.expr.free_symbols:
@@ -98,6 +98,8 @@ def _evaluate(node: ast.expr, values: Mapping[str, np.ndarray]) -> Any:
             return values[name]
         # PyTorch traces as if no size were 1, for the sake of strides and broadcasting, but the graph holds for 1 too.
         case ast.Compare(_, [ast.NotEq()], [ast.Constant(1)]):
+            return True
+        case ast.Compare(ast.BinOp(op=ast.FloorDiv()), [ast.NotEq()], [ast.Constant(0)]):  # a window's outputs, less 1
             return True
         case ast.Compare(size, [ast.GtE()], [ast.Constant(2)]) | ast.Compare(size, [ast.Gt()], [ast.Constant(1)]):
             return _evaluate(size, values) >= 1

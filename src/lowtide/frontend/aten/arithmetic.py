@@ -21,7 +21,8 @@ def binary(function: str, a: Value, b: Value) -> Node:
         function = _ON_BOOLEANS.get(function, function)
     elif function in ("mul", "div") and dtype in (FLOAT16, BFLOAT16) and not (_holds(dtype, a) and _holds(dtype, b)):
         return build.cast(build.binary(function, tensor(a, FLOAT32), tensor(b, FLOAT32)), dtype)
-    return build.binary(function, *promote(a, b, to_float=function in FLOAT_BINARY))
+    a, b = promote(a, b, to_float=function in FLOAT_BINARY)
+    return build.binary(function, a, b)
 
 
 def _holds(dtype: DType, value: Value) -> bool:
@@ -66,6 +67,11 @@ def rsub(a: Value, b: Value, alpha: Value = 1) -> Node:
 @imports("div", "divide", "true_divide")
 def div(a: Value, b: Value, rounding_mode: str | None = None) -> Node:
     return binary(f"{rounding_mode}_div" if rounding_mode else "div", a, b)
+
+
+@imports("addcmul")
+def addcmul(x: Node, a: Node, b: Node, value: float = 1) -> Node:
+    return add(x, binary("mul", a, b), value)
 
 
 @imports("reciprocal")
@@ -226,7 +232,8 @@ def isfinite(x: Node) -> Node:
 
 @imports("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
 def where(condition: Node, a: Value, b: Value) -> Node:
-    return build.where(build.cast(condition, BOOL), *promote(a, b))
+    a, b = promote(a, b)
+    return build.where(build.cast(condition, BOOL), a, b)
 
 
 @imports("masked_fill")

@@ -97,7 +97,8 @@ def unbind(x: Node, dim: int = 0) -> list[Node]:
     "tensor_split.sections",
 )  # fmt: skip
 def split(x: Node, _: Any, dim: int = 0, *, result: list[TensorType]) -> list[Node]:
-    parts, start = [], 0
+    parts = []
+    start: Dim = 0
     for part in result:
         parts.append(narrow(x, dim, start, part.shape[dim]))
         start += part.shape[dim]

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 from lowtide.frontend.aten.arithmetic import isinf, power, square
-from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, tensor, widened
-from lowtide.frontend.aten.table import imports
+from lowtide.frontend.aten.creation import positions
+from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, moved_axis, tensor, widened, with_axis, without_axes
+from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import product
+from lowtide.ir.dims import product, upper_bound
 from lowtide.ir.types import BOOL, INT8
 
 Kind = Literal["sum", "mean", "max", "min", "prod"]
@@ -56,6 +57,17 @@ imports("max.dim")(partial(extreme, "max"))
 imports("min.dim")(partial(extreme, "min"))
 
 
+@imports("cumsum")
+def cumsum(x: Node, dim: int, *, result: TensorType, **_: Any) -> Node:
+    """Of integers along a short axis, as text encoders number their tokens. The work is quadratic in the length."""
+    if result.is_float or x.is_constant or x.rank == 0 or upper_bound(x.shape[dim]) > 4096:
+        raise Declined
+    rows = with_axis(moved_axis(tensor(x, result.dtype), dim, -1), x.rank - 1)
+    length = x.shape[dim]
+    prefixes = build.where(build.binary("le", positions(length), positions(length, 0, 2)), rows, 0)
+    return moved_axis(without_axes(build.reduce("sum", prefixes, [x.rank]), [x.rank]), -1, dim)
+
+
 def moments(x: Node, axes: list[int], correction: float = 0) -> tuple[Node, Node]:
     """The variance and the mean, in at least float32."""
     x = widened(x)
@@ -78,9 +90,8 @@ def spread(
     result: Any,
     **__: Any,
 ) -> Node | list[Node]:
-    if isinstance(dims, bool):
-        dims, unbiased = None, dims
-    variance, mean = moments(x, axes_of(x, dims), int(unbiased) if correction is None else correction)
+    axes, unbiased = (axes_of(x, None), dims) if isinstance(dims, bool) else (axes_of(x, dims), unbiased)
+    variance, mean = moments(x, axes, int(unbiased) if correction is None else correction)
     deviation = build.unary("sqrt", variance) if root else variance
     if isinstance(result, TensorType):
         return build.reshape(deviation, result.shape)

@@ -12,6 +12,9 @@ from lowtide.passes.simplify.movement import nest_concats
 
 __all__ = ["nest_concats", "simplify"]
 
+# Rounding to integers is part of a quantized node's meaning, and only these rules leave it as it is.
+_KEEP_ROUNDING = (windows.plain_pool, windows.plain_indices)
+
 
 def simplify(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
@@ -39,15 +42,10 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _by_operator(table: dict[type[ops.Op], list[Rule]], node: Node) -> Node | None:
-    # Rounding to integers is part of a quantized node's meaning, so such a node stays as it is.
+    rules = table.get(type(node.op), [])
     if node.quant or any(source.quant for source in node.inputs):
-        rules = [rule for rule in table.get(type(node.op), ()) if rule in _KEEP_QUANTIZATION]
-    else:
-        rules = table.get(type(node.op), [])
+        rules = [rule for rule in rules if rule in _KEEP_ROUNDING]
     return next((result for rule in rules if (result := rule(node))), None)
-
-
-_KEEP_QUANTIZATION = (windows.plain_pool, windows.plain_indices)
 
 
 def _reuse(seen: dict[Hashable, Node], node: Node) -> Node:

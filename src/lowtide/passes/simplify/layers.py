@@ -80,21 +80,15 @@ def fold_affine_after(is_shared: IsShared, node: Node) -> Node | None:
 def fold_affine_before(is_shared: IsShared, layer: Node) -> Node | None:
     """So does one of each input channel. A shift cannot pass zero padding, which would have to be shifted too."""
     x, weight, *rest = layer.inputs
-    is_conv = isinstance(layer.op, ops.Conv)
-    if (
-        not _has_float_constants(layer)
-        or is_shared(x)
-        or is_shared(weight)
-        or getattr(layer.op, "channels_last", False)
-    ):
+    conv = layer.op if isinstance(layer.op, ops.Conv) else ops.Conv(())
+    if not _has_float_constants(layer) or is_shared(x) or is_shared(weight) or conv.channels_last:
         return None
     affine = _affine(x, _channel_axis(layer))
-    if affine is None or _follows_normalization(x):
+    if affine is None or _follows_normalization(x) or weight.type.size == 0:
         return None
-    outputs, depth = weight.type.sizes[:2]
-    groups = len(affine.values) // max(depth, 1)
-    if weight.type.size == 0 or (not affine.scales and is_conv and any(w.pad != (0, 0) for w in layer.op.windows)):
+    if not affine.scales and any(window.pad != (0, 0) for window in conv.windows):
         return None
+    (outputs, depth), groups = weight.type.sizes[:2], conv.groups
     grouped = weight.data.reshape(groups, outputs // groups, depth, -1)
     values = affine.values.reshape(groups, 1, depth, 1)
     if affine.scales:
