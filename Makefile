@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench support
 
 setup: .venv/installed
 
@@ -24,3 +24,6 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.inference
+
+support: setup
+	$(BIN)/lowtide conformance --cases 400 --markdown docs/support.md

@@ -142,6 +142,17 @@ def test_a_clamp_of_a_shared_tensor_keeps_its_own_resolution():
     assert quantized(model, [inputs]).outputs[0].inputs[0].quant.scale < 1 / 100
 
 
+def test_a_norm_stays_in_float_where_there_is_a_float_unit():
+    model, batches = nn.Sequential(nn.Conv2d(4, 4, 1), nn.LPPool2d(2, (1, 2))), images(1)
+    graph = quantized(model, batches, constraints=Constraints())
+    assert [node.op.name for node in graph.operations if node.quant] == ["cast", "conv"]
+    assert quality(graph, model, batches[0]) > 35
+
+
+def test_an_output_that_is_an_input_is_copied_in_integers():
+    assert [node.dtype for node in quantized(nn.MaxPool2d(1), images(1)).operations] == [INT8, INT8, FLOAT32]
+
+
 def test_padding_with_minus_infinity_before_a_max_pool():
     model = Function(lambda x: nn.functional.max_pool2d(nn.functional.pad(x, (0, 1, 0, 1), value=-torch.inf), 3))
     batches = images(1)

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli import bench, compile, conformance, inspect, run, targets, verify
+from lowtide.cli import bench, compile, conformance, export, inspect, run, targets, verify
 from lowtide.errors import LowtideError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )  # fmt: skip
-for module in (compile, run, verify, inspect, bench, conformance, targets):
+for module in (compile, run, verify, inspect, bench, conformance, export, targets):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -2,6 +2,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -19,11 +20,13 @@ def command(
     inputs: InputFiles = None,
     threads: Threads = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
+    profile: Annotated[bool, typer.Option("--profile", help="cpu: each kernel's time and share of the peak.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Time a program on this machine. Without input files, it runs on random data."""
     from lowtide.cli.tensors import random_inputs, read_inputs
-    from lowtide.runtime.model import load
+    from lowtide.runtime.cpu.profile import format_profile, profile_program
+    from lowtide.runtime.model import load, read_cpu_payload
 
     source: str | bytes = model
     if model.startswith("timm:") or model.endswith(".pt2"):
@@ -39,10 +42,14 @@ def command(
     _times(lambda: program(*arrays), _WARM_UP_SECONDS)
     times = _times(lambda: program(*arrays), seconds)
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}
+    steps = profile_program(read_cpu_payload(source), arrays, threads, seconds) if profile else []
     if as_json:
-        print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | {"calls": len(times)}))
+        extras = {"calls": len(times)} | ({"steps": list(map(asdict, steps))} if profile else {})
+        print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | extras))
         return
     print(program.report.summary())
+    if profile:
+        print(format_profile(steps))
     print(f"{len(times)} calls: " + ", ".join(f"{name} {1000 * value:.4g} ms" for name, value in figures.items()))
 
 

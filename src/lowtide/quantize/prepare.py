@@ -13,6 +13,10 @@ from lowtide.quantize.options import Constraints
 
 
 def prepare(graph: Graph, constraints: Constraints) -> Graph:
+    if constraints.integer_only:
+        # An output that is an input needs a copy, and the target can only copy integers.
+        copies = {x: Node(ops.Reshape(x.shape), [x]) for x in graph.inputs}
+        graph = Graph(graph.inputs, tuple(copies.get(node, node) for node in graph.outputs))
     rewriter = Rewriter(rewrite(in_float32(graph), [division_as_product]))
     graph = rewriter.run([partial(affine_as_convolution, rewriter)])
     return rewrite(graph, constraints.rules)

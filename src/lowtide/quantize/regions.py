@@ -84,6 +84,7 @@ def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], constraints: Const
     On a target with a float unit, only a product leaves a float region: cheaper operations gain nothing by it.
     """
     unbounded = _unbounded(graph, ranges)
+    magnified = _magnified(graph)
     integer: set[Node] = set()
     at_hand = set(graph.inputs)  # costs nothing more to have as integers
     for node in graph.operations:
@@ -93,11 +94,25 @@ def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], constraints: Const
         if isinstance(node.op, ops.Cast | ops.Foreign) or not operands or not unbounded.isdisjoint([node, *operands]):
             continue
         follows_integers = all(source in at_hand or source.is_constant for source in operands)
-        worthwhile = (follows_integers or isinstance(node.op, PRODUCTS)) and not constraints.keeps_float(node)
-        if constraints.integer_only or worthwhile:
+        worthwhile = isinstance(node.op, PRODUCTS) or (follows_integers and node not in magnified)
+        if constraints.integer_only or (worthwhile and not constraints.keeps_float(node)):
             integer.add(node)
             at_hand.add(node)
     return integer
+
+
+def _magnified(graph: Graph) -> set[Node]:
+    """The nodes that lead only to a root or a logarithm, which magnifies the rounding of small values: norms' sums."""
+    magnified: set[Node] = set()
+
+    def magnifies(user: Node) -> bool:
+        is_steep = isinstance(user.op, ops.Unary | ops.Binary) and user.op.function in ("sqrt", "rsqrt", "pow", "log")
+        return is_steep or user in magnified
+
+    for node in reversed(graph.operations):
+        if graph.users[node] and all(map(magnifies, graph.users[node])) and not isinstance(node.op, PRODUCTS):
+            magnified.add(node)
+    return magnified
 
 
 def _unbounded(graph: Graph, ranges: Mapping[Node, Range]) -> set[Node]:
