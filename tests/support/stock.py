@@ -32,3 +32,13 @@ def calls_of(program):
 def compile_graph(graph, target, precision="float"):
     signature = Signature.flat([node.op.label for node in graph.inputs], len(graph.outputs))
     return compiler.serialize(compiler.emit(place(graph, get_target(target, precision)), signature, precision))
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*inputs)

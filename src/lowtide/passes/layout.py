@@ -171,7 +171,7 @@ class _Placer:
         (source,) = flat.inputs
         held, kept = self.held(source), flat.rank - 1
         rows_lead = held[:kept] == tuple(range(kept)) and source.shape[:kept] == flat.shape[:kept]
-        if not rows_lead or self._equivalent(source, _identity(source)):
+        if not rows_lead or _long_axes(source.shape, held) == _long_axes(source.shape, _identity(source)):
             return False
         columns = build.reshape(weight, (weight.shape[0], *source.shape[kept:]))
         columns = build.transpose(columns, [0, *(axis - kept + 1 for axis in held[kept:])])

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lowtide.errors import FormatError, InputError, LowtideError
 from lowtide.formats import container, pte
 from lowtide.ir.signature import TENSOR
@@ -33,7 +35,8 @@ class Model:
         self._unopened: tuple[memoryview, pte.Program] | None = (file, program)
         self._threads, self._stand_ins = threads, stand_ins
         self._returns_tensor = self._manifest.signature.result == TENSOR
-        self._checked_run: Runner | None = None  # a runner that checks its inputs itself
+        self._runner_checks_inputs = False
+        self._shortcut: Runner | None = None  # such a runner, once it has been seen to agree with the manifest
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -56,21 +59,27 @@ class Model:
         if backends == {CPU_BACKEND} and len(program.calls) == 1:
             from lowtide.runtime.cpu import CpuModel
 
-            self._checked_run = CpuModel(delegates[0].data, self._threads, key=container.stated_checksum(file)).run
-            return self._checked_run
+            self._runner_checks_inputs = True
+            return CpuModel(delegates[0].data, self._threads, key=container.stated_checksum(file)).run
         if backends <= STOCK_BACKENDS:
             return open_stock(file, self._threads)
         return open_steps(program, self._stand_ins, self._threads)
 
-    def run(self, *args: Any, **kwargs: Any) -> list[Any]:
+    def run(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """The outputs as a flat list, in the order of `outputs`."""
-        return self._runner(*prepare(self._manifest.signature.flatten(args, kwargs), self._manifest.inputs))
+        arrays = prepare(self._manifest.signature.flatten(args, kwargs), self._manifest.inputs)
+        results = self._runner(*arrays)
+        if [result.dtype for result in results] != [type.dtype for type in self._manifest.outputs]:
+            raise FormatError("the file is damaged: its program gives other outputs than its manifest states")
+        if self._runner_checks_inputs:
+            self._shortcut = self._runner
+        return results
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         results = None
-        if self._checked_run and not kwargs:
+        if self._shortcut and not kwargs:
             try:  # noqa: SIM105  (`suppress` would cost more than a small kernel does)
-                results = self._checked_run(*args)
+                results = self._shortcut(*args)
             except InputError:
                 pass
         if results is None:
@@ -105,6 +114,14 @@ def read_file(source: Source) -> memoryview:
 def read_report(source: Source) -> Report:
     """A file's report. Nothing is generated or run, so no vendor's package is needed."""
     return Model(read_file(source)).report
+
+
+def read_cpu_payload(source: Source) -> memoryview:
+    """The graph of a program for the cpu target."""
+    match pte.read_program(read_file(source)).calls:
+        case [pte.DelegateCall() as call] if call.backend == CPU_BACKEND:
+            return memoryview(call.data)
+    raise LowtideError("this takes a program for the cpu target: compile the model with --target cpu")
 
 
 def load(source: Source, threads: int | None = None) -> Model:

@@ -11,7 +11,7 @@ from lowtide.ir.types import FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
 from lowtide.passes.pooling.windows import pad_explicitly
-from lowtide.passes.precision import in_float32
+from lowtide.passes.precision import NARROW_FLOATS, in_float32
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.openvino import operators
 
@@ -56,11 +56,20 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("OpenVINO's int8 average counts padding without its zero point", "pad explicitly")
         case ops.Pad() if node.inputs[0].quant:
             return Refusal("OpenVINO's int8 pad loses the zero point", "use the next layer's own padding")
+        case ops.Cast() if (
+            _is_written_cast(node) and _is_written_cast(x := node.inputs[0]) and x.dtype in NARROW_FLOATS
+        ):
+            return Refusal(f"OpenVINO would skip the rounding to {x.dtype} and back", "drop the two conversions")
         case ops.Conv() if _has_idle_stride(node):
             return Refusal("OpenVINO misreads one channel with a stride across one column", "use a stride of 1 there")
         case ops.Conv(windows) if len(windows) > 3:
             return Refusal("a convolution has at most 3 spatial axes", "use fewer")
     return None
+
+
+def _is_written_cast(node: Node) -> bool:
+    """Whether the model asks for this conversion, as opposed to a rewrite that only wants more precision."""
+    return isinstance(node.op, ops.Cast) and node.origin.operator.startswith(("aten.to.", "aten._to_copy."))
 
 
 def _has_idle_stride(node: Node) -> bool:

@@ -177,7 +177,7 @@ def _foreign(plan: Plan, node: Node, op: ops.Foreign) -> Slot:
         return [resolved(item) for item in argument] if isinstance(argument, tuple) else argument
 
     arguments = [resolved(argument) for argument in op.arguments]
-    if op.operator in ("aten.index.Tensor", "aten.index_put.default"):
+    if op.operator == "aten.index_put.default":
         arguments[1] = OptionalTensors(arguments[1])
     return plan.kernel(f"aten::{STOCK_KERNELS[op.operator].name}", arguments, op.results)[op.index]
 

@@ -34,7 +34,7 @@ def check(node: Node) -> Refusal | None:
 
 def _check_foreign(node: Node, op: ops.Foreign) -> Refusal | None:
     kernel = STOCK_KERNELS.get(op.operator)
-    if not kernel or (kernel.rank and node.rank != kernel.rank):
+    if not kernel:
         return Refusal(f"{_RUNTIME} has no kernel for this operator", "express the layer with other operators")
     if node.inputs[0].dtype not in kernel.dtypes:
         return Refusal(f"the stock {kernel.name} takes no {node.inputs[0].dtype}", f"use {kernel.dtypes[0]}")

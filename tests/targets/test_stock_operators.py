@@ -1,0 +1,112 @@
+"""Operators other than pools, and mixtures of all, on the targets that the stock runtime runs."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support.oracle import assert_results_match, pytorch_results
+from support.random_graphs import random_graph
+from support.stock import Function, calls_of, compile_graph, run_on_stock_runtime
+from torch import nn
+
+import lowtide
+from lowtide import compiler
+from lowtide.errors import UnsupportedError
+from lowtide.ir.evaluate import evaluate
+from lowtide.quantize import Quantization, Scheme, quantize
+from lowtide.targets import get_target
+from lowtide.targets.portable.foreign import STOCK_KERNELS
+from lowtide.testing.cases import OPERATOR_CASES
+
+TARGETS = ("portable", "xnnpack", "openvino")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", OPERATOR_CASES)
+def test_an_operator_gives_pytorchs_result(name):
+    model, inputs = OPERATOR_CASES[name].build()
+    exported, expected = compiler.export(model, inputs), pytorch_results(model, inputs)
+    for target in TARGETS:
+        program = lowtide.compile(exported, target=target)
+        assert_results_match(run_on_stock_runtime(program, inputs), expected, tolerance=2e-5)
+
+
+# The later seeds hold patterns that a vendor's own passes get wrong, or that need many axes.
+@pytest.mark.parametrize("seed", [*range(20), 163, 192, 295, 505, 585, 720, 865, 1450, 1637, 1802])
+@pytest.mark.filterwarnings("ignore:OpenVINO's integer passes")
+def test_a_random_graph_matches_the_evaluator(seed):
+    graph, inputs = random_graph(seed)
+    for target in TARGETS:
+        program = compile_graph(graph, target)
+        assert_results_match(program.run(*inputs), evaluate(graph, inputs), tolerance=1e-4)
+        assert not program.report.to_dict()["fallbacks"]
+    for target in ("xnnpack", "openvino"):
+        scheme = Scheme("int8", Quantization(rounding="nearest"), get_target(target, "int8").constraints)
+        rounded = quantize(graph, [inputs], lambda graph: lambda *arrays: evaluate(graph, arrays), scheme)
+        assert_results_match(compile_graph(rounded, target, "int8").run(*inputs), evaluate(rounded, inputs), 0.1)
+
+
+FOREIGN = {
+    "trigonometry": lambda x: (x.acos(), x.asin(), x.atan(), x.atan2(x.flip(0))),
+    "hyperbolic": lambda x: ((x + 1).acosh(), x.asinh(), x.atanh()),
+    "shifts": lambda x: [
+        f((x * 99).int(), n) for f in (torch.bitwise_left_shift, torch.bitwise_right_shift) for n in (2, (x * 3).int())
+    ],
+    "distances": lambda x: (torch.cdist(x, x * 2), F.pdist(x)),
+    "cumsum": lambda x: (x.cumsum(1), (x > 0.5).cumsum(0), x.half().cumsum(-1)),
+    "scatter": lambda x: (x.scatter(1, (i := x.argmax(1, True)), -x), x.scatter(1, i, 2.0), x.scatter_add(1, i, x)),
+    "masked": lambda x: x.masked_scatter(x > 0.5, -x),
+    "put": lambda x: x.index_put((x.argmax(0)[:1],), -x[:1], accumulate=True),
+    "repeat": lambda x: x.repeat_interleave((x[:, 0] >= 0).long() * 2, 0, output_size=8),
+    "topk": lambda x: x.topk(3),
+}
+
+
+def test_operators_outside_the_ir_run_as_stock_kernels():
+    x, called = torch.rand(4, 6, generator=torch.Generator().manual_seed(0)), set()
+    for function in FOREIGN.values():
+        program = lowtide.compile(Function(function), (x,), "portable")
+        assert_results_match(run_on_stock_runtime(program, (x,)), pytorch_results(function, (x,)))
+        called.update(program.report.to_dict()["host_kernels"])
+    assert {f"aten::{kernel.name}" for kernel in STOCK_KERNELS.values()} - called == set()
+
+
+class Interrupted(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Conv2d(3, 4, 3), Function(middle), nn.Conv2d(4, 2, 1)
+
+    def forward(self, x):
+        y = self.first(x).relu()
+        return self.last(self.middle(y) + y)
+
+
+@pytest.mark.parametrize(("target", "precision"), [(t, p) for t in ("xnnpack", "openvino") for p in ("float", "int8")])
+def test_an_unsupported_operator_in_the_middle_makes_two_partitions(target, precision):
+    model, x = Interrupted(lambda y: y.cumsum(2)).eval(), torch.randn(1, 3, 8, 8)
+    program = lowtide.compile(model, (x,), target, precision, [(x,)] if precision == "int8" else None)
+    first, middle, last = calls_of(program)
+    assert first == last and first.endswith("Backend") and middle == "aten::cumsum"
+    for results in (run_on_stock_runtime(program, (x,)), lowtide.load(program.to_bytes()).run(x)):
+        assert_results_match(results, pytorch_results(model, (x,)), tolerance=0.05 if precision == "int8" else None)
+    (fallback,) = program.report.to_dict()["fallbacks"]
+    assert fallback["module"] == "middle" and "stock.py:" in fallback["source"]
+
+
+@pytest.mark.parametrize("target", ["cpu", *TARGETS])
+def test_operators_that_run_nowhere_are_refused_together(target):
+    model = Interrupted(lambda y: y.lgamma() + y.digamma()).eval()
+    with pytest.raises(UnsupportedError, match=r"(?s)lgamma\S* in middle at stock.py:\d+.*digamma"):
+        lowtide.compile(model, (torch.randn(1, 3, 8, 8),), target)
+
+
+@pytest.mark.parametrize("target", ["cpu", *TARGETS])
+def test_outputs_may_be_inputs_repeats_constants_or_scalars(target):
+    model = Function(lambda x, unused, s: (x, (y := x * s), y, torch.ones(2), y.mean(), s))
+    inputs = (torch.randn(2, 3), torch.randn(4), torch.tensor(2.0))
+    program = lowtide.compile(model, inputs, target)
+    results = program(*inputs)
+    assert_results_match(results, pytorch_results(model, inputs))
+    assert not np.shares_memory(results[1], results[2]) and not np.shares_memory(results[0], inputs[0].numpy())
+    if target != "cpu":
+        assert_results_match(run_on_stock_runtime(program, inputs), results)
