@@ -194,7 +194,9 @@ def test_verify_finds_where_accuracy_went(command, tmp_path):
     quantized = ("--precision", "int8", "--calibration", "batches.npz")
     result = command("verify", tmp_path / "outlier.pt2", *quantized)
     assert result.status == 1
-    assert "The most noise is added by aten.conv2d.default in 3" in result.text
+    assert "The most accuracy is lost at aten.conv2d.default in 3" in result.text
+    assert command("verify", tmp_path / "outlier.pt2", *quantized, "--keep-float=2", "--keep-float=3").status == 0
+    assert "no layer '7'" in command("verify", "model.pt2", *quantized, "--keep-float=7").text
     assert command("verify", "model.pt2", *quantized, "--integer-io", "--channels-last-io").status == 0
     assert command("verify", "model.pt2", *quantized, "--min-snr", "90").status == 1
 

@@ -1,4 +1,3 @@
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -52,8 +51,7 @@ def command(
         raise LowtideError(f"no case matches {match!r} on these flows, so nothing ran")
     matrix = Matrix(outcomes, seed)
     print(matrix.to_text())
-    writers = ((json_file, lambda: json.dumps(matrix.to_dict(), indent=1)), (html, matrix.to_html))
-    for path, text in (*writers, (markdown, matrix.to_markdown)):
+    for path, text in ((json_file, matrix.to_json), (html, matrix.to_html), (markdown, matrix.to_markdown)):
         if path:
             write_atomically(path, text().encode())
     raise typer.Exit(1 if any(outcome.status == "wrong" for outcome in outcomes) else 0)

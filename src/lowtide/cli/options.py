@@ -39,6 +39,9 @@ class CompileOptions:
     rounding: Annotated[Literal["compensated", "nearest"], typer.Option(help="For weights.")] = "compensated"
     integer_io: Annotated[bool, _flag("--integer-io", "Take and return the quantized integers.")] = False
     channels_last_io: Annotated[bool, _flag("--channels-last-io", "Quantized images go in and out as NHWC.")] = False
+    keep_float: Annotated[
+        list[str] | None, typer.Option(metavar="MODULE", help="Leave this layer unquantized; repeatable.")
+    ] = None
     input_shape: Annotated[str | None, typer.Option(metavar="N,C,H,W", help="For timm:NAME.")] = None
     device: Annotated[str | None, typer.Option(help="OpenVINO: the device to compile for.")] = None
     system_config: Annotated[str | None, typer.Option(help="Ethos-U: Vela's system configuration.")] = None
@@ -55,7 +58,12 @@ class CompileOptions:
         from lowtide.quantize import Quantization
 
         chosen = Quantization(
-            not self.per_tensor, self.symmetric, self.rounding, self.integer_io, self.channels_last_io
+            per_channel=not self.per_tensor,
+            symmetric=self.symmetric,
+            rounding=self.rounding,
+            integer_io=self.integer_io,
+            channels_last_io=self.channels_last_io,
+            keep_float=self.keep_float or (),
         )
         return None if chosen == Quantization() else chosen
 

@@ -9,7 +9,7 @@ from lowtide.quantize.calibrate import Runner, calibrate
 from lowtide.quantize.convert import convert
 from lowtide.quantize.options import Constraints, Quantization, Scheme
 from lowtide.quantize.prepare import prepare
-from lowtide.quantize.regions import integer_nodes
+from lowtide.quantize.regions import integer_nodes, nodes_within
 from lowtide.quantize.samples import samples
 from lowtide.quantize.scales import choose_scales
 
@@ -20,8 +20,9 @@ def quantize(graph: Graph, batches: Any, runner: Runner, scheme: Scheme) -> Grap
     """Quantize `graph` from what it computes on `batches`, the user's calibration data, which is read once."""
     stream = samples(batches, graph.inputs)
     graph = prepare(graph, scheme.constraints)
+    kept = nodes_within(graph, scheme.options.keep_float)
     statistics = calibrate(graph, stream, runner, with_covariances=scheme.options.rounding == "compensated")
-    integer = integer_nodes(graph, statistics.ranges, scheme.constraints)
+    integer = integer_nodes(graph, statistics.ranges, kept, scheme.constraints)
     scales = choose_scales(graph, integer, statistics, scheme)
     return convert(graph, integer, scales, statistics.covariances, scheme)
 

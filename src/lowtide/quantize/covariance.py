@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from lowtide.ir import Node, ops
+from lowtide.ir.dims import static
 
 BLOCK = 288  # the most weights of one output whose errors offset each other; cost grows with it, accuracy hardly
 _FIRST_ROWS = 1024  # positions drawn from the first sample; later ones need fewer
@@ -55,7 +56,7 @@ class Covariance:
     def _patches(self, op: ops.Conv, x: np.ndarray, wanted: int) -> np.ndarray:
         """The windows of some output positions, as columns."""
         batch, channels, *lengths = x.shape
-        sizes = [window.output_size(length) for window, length in zip(op.windows, lengths, strict=True)]
+        sizes = [static(window.output_size(length)) for window, length in zip(op.windows, lengths, strict=True)]
         image, *places = np.unravel_index(self._drawn(batch * math.prod(sizes), wanted), (batch, *sizes))
         cell, inside = image[None], np.ones((1, len(image)), bool)
         for window, length, place in zip(op.windows, lengths, places, strict=True):

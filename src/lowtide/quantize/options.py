@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,8 +29,11 @@ class Quantization:
     rounding: Literal["compensated", "nearest"] = "compensated"
     integer_io: bool = False  # the program takes and returns the quantized integers
     channels_last_io: bool = False  # inputs and outputs of rank 4 and 5 have their channels last
+    keep_float: Sequence[str] = ()  # paths of modules that are left in float, with all that is in them
 
     def __post_init__(self) -> None:
+        paths = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
+        object.__setattr__(self, "keep_float", tuple(paths))
         if self.rounding not in ("compensated", "nearest"):
             raise LowtideError(f"unknown rounding {self.rounding!r}: choose 'compensated' or 'nearest'")
 

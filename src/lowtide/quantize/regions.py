@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from lowtide.errors import LowtideError
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.options import Constraints
@@ -78,7 +79,17 @@ def is_float_cast(node: Node) -> bool:
     return isinstance(node.op, ops.Cast) and node.type.is_float and node.inputs[0].type.is_float
 
 
-def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], constraints: Constraints) -> set[Node]:
+def nodes_within(graph: Graph, modules: Iterable[str]) -> set[Node]:
+    found: set[Node] = set()
+    for path in modules:
+        inside = {node for node in graph.operations if f"{node.origin.module}.".startswith(f"{path}.")}
+        if not inside:
+            raise LowtideError(f"the model has no layer {path!r} to keep in float: `lowtide verify` lists the layers")
+        found |= inside
+    return found
+
+
+def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], kept: set[Node], constraints: Constraints) -> set[Node]:
     """The operations that read quantized operands and, if their result is a float, give a quantized one.
 
     On a target with a float unit, only a product leaves a float region: cheaper operations gain nothing by it.
@@ -91,7 +102,8 @@ def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], constraints: Const
         operands = real_operands(node)
         if is_float_cast(node) and operands[0] in at_hand:
             at_hand.add(node)
-        if isinstance(node.op, ops.Cast | ops.Foreign) or not operands or not unbounded.isdisjoint([node, *operands]):
+        needs_float = node in kept or not unbounded.isdisjoint([node, *operands])
+        if needs_float or not operands or isinstance(node.op, ops.Cast | ops.Foreign):
             continue
         follows_integers = all(source in at_hand or source.is_constant for source in operands)
         worthwhile = isinstance(node.op, PRODUCTS) or (follows_integers and node not in magnified)

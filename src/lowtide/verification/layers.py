@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from lowtide.verification.compare import errors, signal_to_noise
 
 Layer = tuple[Origin, object]
 _CLEAN = 60.0  # decibels; a drop that ends above this costs nothing
+_GOOD = 35.0  # about what int8 leaves of a tensor, so no layer is to blame above it
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,8 @@ def format_layers(rows: Sequence[LayerError]) -> str:
     for name, row in zip(names, rows, strict=True):
         figures = f"{row.signal_to_noise:8.1f}{row.drop:9.1f}{row.largest_error:11.3g}{row.clipped:9.2%}"
         lines.append(f"{name:{width}}  {row.dtype:8}{figures}")
-    if rows and (worst := max(rows, key=_added_noise)).drop > 0:
-        lines.append(f"The most noise is added by {worst.origin}.")
+    lows = [min(max(low, 0.0), _GOOD) for low in accumulate((row.signal_to_noise for row in rows), min, initial=_GOOD)]
+    losses = [before - after for before, after in pairwise(lows)]
+    if any(losses):
+        lines.append(f"The most accuracy is lost at {rows[losses.index(max(losses))].origin}.")
     return "\n".join(lines)
-
-
-def _added_noise(row: LayerError) -> float:
-    """The rise in noise power, relative to the signal's."""
-    after = max(row.signal_to_noise, -_CLEAN)
-    return 10 ** (-after / 10) - 10 ** (-(after + row.drop) / 10)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import ml_dtypes
+import numpy as np
 
 from lowtide.ir import Node, build, ops
 from lowtide.ir.build import clamp, unary
@@ -132,7 +132,7 @@ def expand_division(node: Node) -> Node | None:
     """The rounding divisions and their remainders."""
     match node.op:
         case ops.Binary("floor_div" | "trunc_div" as function) if _is_float(node):
-            return unary(function.removesuffix("_div"), div(*node.inputs))
+            return unary(function.removesuffix("_div"), div(node.inputs[0], node.inputs[1]))
         case ops.Binary("remainder" | "fmod" as function) if _is_float(node):
             a, b = node.inputs
             return sub(a, mul(build.binary("floor_div" if function == "remainder" else "trunc_div", a, b), b))
@@ -154,7 +154,7 @@ def softmax_by_parts(node: Node) -> Node | None:
     (x,) = node.inputs
     peak = build.reduce("max", x, [node.op.axis])
     if node.op.masked:
-        peak = clamp(peak, low=float(ml_dtypes.finfo(x.dtype).min))
+        peak = clamp(peak, low=float(np.nextafter(np.array(-np.inf, x.dtype), np.array(0, x.dtype))))
     shifted = sub(x, peak)
     powers = unary("exp", shifted)
     total = build.reduce("sum", powers, [node.op.axis])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -42,9 +43,10 @@ class Matrix:
             lines.append(f"{flow.name:22}" + "".join(f"{count:11}" for count in counts.values()))
         return "\n".join(lines)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_json(self) -> str:
         totals = {flow.name: counts for flow, counts in self.totals.items()}
-        return {"seed": self.seed, "totals": totals, "results": [outcome.to_dict() for outcome in self.outcomes]}
+        results = [outcome.to_dict() for outcome in self.outcomes]
+        return json.dumps({"seed": self.seed, "totals": totals, "results": results}, indent=1)
 
     def to_markdown(self) -> str:
         """Each cell is the worst outcome. Variants with equal rows share one."""

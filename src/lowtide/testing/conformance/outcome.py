@@ -28,8 +28,13 @@ class Trial:
 
     @property
     def reference(self) -> Literal["quantized", "float"]:
-        """A single pool or reduction rounds so little that it is held to the float model."""
-        return "float" if all(isinstance(step, Call) for step in self.case.steps) else "quantized"
+        """A single pool or reduction rounds so little that it is held to the float model.
+
+        A 16-bit Lp pool is not: its powers have no more bits than its result, and the root magnifies their rounding.
+        """
+        is_pool = all(isinstance(step, Call) for step in self.case.steps)
+        is_root = self.flow.precision == "a16w8" and self.case.name.startswith("LP")
+        return "float" if is_pool and not is_root else "quantized"
 
     def as_test(self) -> str:
         """A file that pytest runs."""
