@@ -1,6 +1,5 @@
 """Calling, saving and loading programs."""
 
-import os
 import resource
 import signal
 import subprocess
@@ -161,7 +160,7 @@ program.save(sys.argv[2])
     if killed:
         assert result.returncode == -signal.SIGXFSZ
     else:
-        assert "LowtideError: cannot write" in result.stderr and len(os.listdir(tmp_path)) == 2
+        assert "LowtideError: cannot write" in result.stderr and sorted(tmp_path.iterdir()) == [path, source]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,20 @@ def test_a_network_is_one_delegate_that_transposes_only_its_input_and_its_shuffl
     assert sum(isinstance(node.op, ops.Transpose) for node in part.graph.operations) == 1 + shuffles
 
 
+def _dense_block(x):
+    features = [x]
+    for _ in range(7):
+        features.append(torch.cat(features, 1).mean(1, keepdim=True).tanh() * 2)
+    return torch.cat(features, 1)
+
+
+def test_a_dense_block_joins_two_tensors_at_a_time():
+    inputs = (torch.randn(1, 2, 3, 3),)
+    program = lowtide.compile(Function(_dense_block), inputs, "xnnpack")
+    assert_results_match(program.run(*inputs), pytorch_results(_dense_block, inputs))
+    assert {len(node["inputs"]) for node in program.report.to_dict()["graph"] if node["op"] == "concat"} == {2}
+
+
 def _classifier(middle):
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), middle, nn.Flatten(), nn.LazyLinear(5), nn.Softmax(1)]
     model = nn.Sequential(*layers).eval()
@@ -73,5 +87,5 @@ def test_an_int8_file_serves_every_batch_too():
 
 
 def test_a_static_target_refuses_dynamic_shapes_with_the_remedy():
-    with pytest.raises(UnsupportedError, match="needs static shapes.*without dynamic_shapes"):
+    with pytest.raises(UnsupportedError, match=r"needs static shapes.*without dynamic_shapes"):
         lowtide.compile(nn.ReLU().eval(), (torch.randn(2, 3),), "openvino", dynamic_shapes=({0: Dim("n", max=4)},))

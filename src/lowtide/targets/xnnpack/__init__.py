@@ -7,8 +7,9 @@ from lowtide.targets.base import Target
 from lowtide.targets.xnnpack.nodes import emit
 from lowtide.targets.xnnpack.rules import RULES
 from lowtide.targets.xnnpack.support import check, keeps_float
-from lowtide.targets.xnnpack.tuning import finish, layout
+from lowtide.targets.xnnpack.tuning import finish, layout, prepare
 
 
 def target(name: str, precision: str) -> Target:
-    return Target(name, check, emit, RULES, layout, finish, Constraints(keeps_float=keeps_float), dynamic=True)
+    constraints = Constraints(keeps_float=keeps_float)
+    return Target(name, check, emit, RULES, layout, finish, constraints, prepare=prepare, dynamic=True)
