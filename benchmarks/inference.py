@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 import lowtide
 from benchmarks import peers, workloads
 from benchmarks.timing import alternate, geometric_mean
-from lowtide.formats import pte
 from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.cpu.threads import available_cores
+from lowtide.runtime.model import read_cpu_payload
 
 NETWORK_SUITES = {"networks": workloads.TUNED, "others": workloads.OTHERS, "beyond": workloads.BEYOND_CONVOLUTIONS}
 
@@ -43,9 +43,8 @@ def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: b
     file = lowtide.compile(workload.exported, precision=precision, calibration=calibration).to_bytes()
     engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
     if avx2:
-        (delegate,) = pte.read_program(memoryview(file)).calls
         engines["Lowtide AVX2"] = partial(
-            CpuModel(delegate.data, threads, processor=avx2_processor()).run, *peers.arrays(workload)
+            CpuModel(read_cpu_payload(file), threads, processor=avx2_processor()).run, *peers.arrays(workload)
         )
     with torch.no_grad():
         expected = tree_leaves(model(*inputs))[0].numpy()

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 from lowtide.errors import LowtideError
 
 if TYPE_CHECKING:
+    from lowtide.c_export import export_c
     from lowtide.compiler import compile
     from lowtide.program import Program
     from lowtide.quantize.options import Quantization
     from lowtide.report import Report
     from lowtide.runtime.model import Model, load
 
-__all__ = ["LowtideError", "Model", "Program", "Quantization", "Report", "compile", "load"]
+__all__ = ["LowtideError", "Model", "Program", "Quantization", "Report", "compile", "export_c", "load"]
 
 # Each is imported when it is first used, so that `import lowtide` is immediate.
 _HOMES = {
     "compile": "compiler",
+    "export_c": "c_export",
     "load": "runtime.model",
     "Model": "runtime.model",
     "Program": "program",

@@ -16,9 +16,10 @@ _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def module_text(functions: Mapping[str, str], declarations: Iterable[str]) -> str:
-    """`functions` maps the text between `define` and the parameters to the text from there on."""
-    definitions = [f"define {head}{body}" for head, body in functions.items()]
+def module_text(functions: Mapping[str, str], declarations: Iterable[str], exported: str) -> str:
+    """`functions` maps each one's result type and name, such as `void @f`, to the text that follows."""
+    linkage = {True: "", False: "internal "}
+    definitions = [f"define {linkage[head.endswith('@' + exported)]}{head}{body}" for head, body in functions.items()]
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
     return "\n".join([*sorted(declarations), *definitions, attributes])
 

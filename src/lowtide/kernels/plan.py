@@ -19,7 +19,6 @@ from lowtide.kernels.abi import RUN_TASK, Region, StepSummary
 from lowtide.kernels.emit.function import Function
 from lowtide.kernels.emit.values import Offset
 from lowtide.kernels.lower import lower
-from lowtide.kernels.machine import module_text
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.schedule import schedule
 from lowtide.kernels.steps import Call, Step
@@ -53,9 +52,10 @@ class Constants:
 
 @dataclass(frozen=True)
 class Plan:
-    """`source` defines `void run_task(int64 position, void **bases, void *thread_memory)`."""
+    """`functions` has `void run_task(int64 position, void **bases, void *thread_memory)`."""
 
-    source: str
+    functions: dict[str, str]
+    declarations: set[str]
     tables: Constants
     weights: Constants
     arena_bytes: int
@@ -159,10 +159,20 @@ def make_plan(graph: Graph, processor: Processor, threads: int) -> Plan:
     task_starts = np.cumsum([step_starts[-1] + 1, *map(len, tasks)])
     table = np.concatenate([[len(steps)], step_starts, task_starts, *tasks]).astype(np.int64)
     dispatcher = _dispatcher(len(kernels), max((len(stage.operands) for stage in stages), default=1))
-    functions = {f"internal void @kernel{index}": body for body, index in kernels.items()}
+    functions = {f"void @kernel{index}": body for body, index in kernels.items()}
     declarations = dispatcher.declarations.union(*(stage.declarations for stage in stages))
-    source = module_text(functions | {f"void @{RUN_TASK}": dispatcher.body()}, declarations)
+    functions[f"void @{RUN_TASK}"] = dispatcher.body()
     tables.offsets[Buffer(Region.TABLES, table_bytes, lambda: table)] = 0
     threads = min(threads, max((len(step.tasks) for step in steps), default=1))
     positions = range(step_starts[0], step_starts[-1])
-    return Plan(source, tables, weights, arena_bytes, thread_bytes, threads, positions, list(map(_summarize, steps)))
+    return Plan(
+        functions,
+        declarations,
+        tables,
+        weights,
+        arena_bytes,
+        thread_bytes,
+        threads,
+        positions,
+        list(map(_summarize, steps)),
+    )

@@ -181,8 +181,8 @@ def _call(processor: Processor) -> tuple[_Code, Value]:
 def scheduler_source(processor: Processor) -> str:
     execute, worker, (call, status) = _execute(processor), _worker(processor), _call(processor)
     functions = {
-        "internal void @execute": execute.body(),
-        "internal void @worker": worker.body(),
+        "void @execute": execute.body(),
+        "void @worker": worker.body(),
         f"i64 @{CALL}": call.body(status),
     }
-    return module_text(functions, execute.declarations | worker.declarations | call.declarations)
+    return module_text(functions, execute.declarations | worker.declarations | call.declarations, CALL)

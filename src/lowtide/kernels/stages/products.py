@@ -50,7 +50,7 @@ class Product:
     group_stride: int = 0
 
 
-def _multiply_add(kernel: Kernel, dot: Dot | None, total: Value, left: Value, right: Value) -> Value:
+def multiply_add(kernel: Kernel, dot: Dot | None, total: Value, left: Value, right: Value) -> Value:
     """`left` has the same group of terms in every lane."""
     if dot is None:
         return left.fma(right, total)
@@ -212,7 +212,7 @@ class _Emitter:
                     else:
                         left = kernel.read(place, self.element).splat(kernel.lanes)
                     for at, vector in enumerate(rights, row * len(rights)):
-                        totals[at] = _multiply_add(kernel, self.dot, totals[at], left, vector)
+                        totals[at] = multiply_add(kernel, self.dot, totals[at], left, vector)
 
         def descend(depth: int, shift: Index, step: Index) -> None:
             run = self.loops[depth]

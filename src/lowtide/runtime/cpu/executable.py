@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -88,7 +89,7 @@ class Executable:
             raise InputError("an index is out of range: each must be at least 0 and below the length of its axis")
         return outputs
 
-    def step_seconds(self, inputs: list[np.ndarray], repeats: int) -> np.ndarray:
+    def step_seconds(self, inputs: Sequence[np.ndarray], repeats: int) -> np.ndarray:
         """The median time of each step."""
         outputs, workspace = self.run(*inputs), self.workspace()
         times = np.zeros((repeats, len(self.image.description.steps) + 1, 2), np.int64)

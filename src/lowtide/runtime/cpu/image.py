@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 
 from lowtide.ir import Graph
-from lowtide.kernels.abi import StepSummary
-from lowtide.kernels.machine import compile_object
+from lowtide.kernels.abi import RUN_TASK, StepSummary
+from lowtide.kernels.machine import compile_object, module_text
 from lowtide.kernels.processor import Processor
 from lowtide.runtime.cpu import cache
 from lowtide.runtime.cpu.memory import allocate
@@ -47,7 +47,7 @@ class Image:
         from lowtide.kernels.plan import make_plan
 
         plan = make_plan(graph, processor, threads)
-        code = compile_object(plan.source, processor)
+        code = compile_object(module_text(plan.functions, plan.declarations, RUN_TASK), processor)
         table, weights = allocate(plan.tables.size), allocate(plan.weights.size)
         plan.tables.write(table)
         plan.weights.write(weights)

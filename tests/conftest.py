@@ -1,0 +1,17 @@
+import os
+import tempfile
+
+import pytest
+
+# Test processes share the cores, and none of them should write to the user's own cache.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+_cache = tempfile.TemporaryDirectory(prefix="lowtide-tests-")
+os.environ["LOWTIDE_CACHE_DIR"] = _cache.name
+pytest.register_assert_rewrite("support")
+
+
+def pytest_sessionfinish(session):
+    """In CI a skipped test is a failure: it means that a tool is missing."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,74 @@
+"""The choices that make convolutions fast, which must not change their results."""
+
+import numpy as np
+import pytest
+
+from lowtide.ir import Sliding, build
+from lowtide.kernels.lower import lower
+from lowtide.kernels.plan import make_plan
+from lowtide.kernels.processor import host_processor
+from lowtide.kernels.stages.winograd.transform import LARGEST, Transform
+from support.graphs import Builder
+from support.kernels import assert_kernels_match_oracle, each_processor
+
+# Images, input channels, output channels, height, width, kernel height, kernel width.
+WINOGRAD_SHAPES = [
+    (1, 32, 40, 27, 30, 3, 3),
+    (2, 40, 33, 13, 18, 3, 3),
+    (1, 48, 48, 22, 21, 5, 5),
+    (1, 64, 64, 17, 17, 1, 7),
+    (1, 128, 120, 7, 8, 3, 3),
+]
+
+
+def winograd_case(images, channels, columns, height, width, *kernel):
+    builder = Builder(height)
+    x, skip = builder.input(images, channels, height, width), builder.input(images, columns, height, width)
+    y = builder.conv(x, columns, [Sliding(size, pad=(size // 2,) * 2) for size in kernel])
+    return builder.finish(build.binary("add", y, skip))
+
+
+@pytest.mark.parametrize(("outputs", "taps"), [(m, r) for r in (3, 4, 5, 7) for m in range(1, LARGEST + 2 - r)])
+def test_transforms_compute_a_correlation(outputs, taps):
+    class Number(float):
+        def fma(self, factor, addend):
+            return Number(self * factor + addend)
+
+    transform, random = Transform(outputs, taps), np.random.default_rng(0)
+    cells, filter = random.standard_normal(transform.size), random.standard_normal(taps)
+    for name in ("__add__", "__sub__", "__mul__"):
+        setattr(Number, name, lambda a, b, name=name: Number(getattr(float, name)(a, float(b))))
+    values = transform.evaluate(list(map(Number, filter))) * transform.scales()
+    np.testing.assert_allclose(values, transform.filter_matrix() @ filter)
+    products = transform.forward(list(map(Number, cells))) * values
+    np.testing.assert_allclose(transform.backward(list(map(Number, products))), np.correlate(cells, filter), atol=1e-9)
+
+
+@each_processor
+@pytest.mark.parametrize("shape", WINOGRAD_SHAPES, ids=str)
+def test_winograd_keeps_nan_and_infinity_where_pytorch_has_them(shape, processor):
+    graph, inputs = winograd_case(*shape)
+    assert any("winograd" in stage.name for stage in lower(graph, processor))
+    inputs[0][0, 1, 0, 0], inputs[0][0, 2, 5, 6], inputs[0][-1, -1, -1, -2] = np.nan, np.inf, -np.inf
+    assert_kernels_match_oracle(graph, inputs, processor, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_a_large_inverted_residual_never_stores_its_widest_tensor(threads):
+    builder = Builder(1)
+    x = builder.same_conv(builder.input(1, 3, 150, 160), 32, 3)
+    graph, inputs = builder.finish(builder.same_conv(builder.inverted_residual(x), 8, 1))
+    widest = max(node.type.nbytes for node in graph.operations)
+    plan = make_plan(graph, host_processor(), threads)
+    assert plan.arena_bytes + plan.thread_bytes < widest * 0.75
+    assert_kernels_match_oracle(graph, inputs, threads=threads)
+
+
+def test_concatenation_is_a_placement():
+    builder = Builder(2)
+    x = builder.same_conv(builder.input(1, 3, 9, 9), 16, 1)
+    for _ in range(3):
+        x = build.concat([x, builder.same_conv(x, 16, 1)], 1)
+    graph, inputs = builder.finish(build.reduce("mean", x, (2, 3)))
+    assert [stage.name.split()[0] for stage in lower(graph, host_processor())] == ["conv"] * 4 + ["mean"]
+    assert_kernels_match_oracle(graph, inputs)

@@ -1,0 +1,88 @@
+"""Elementwise functions over the whole range of float32, and integers at their edges."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from lowtide.errors import InputError
+from lowtide.ir import Graph, TensorType, build, ops
+from lowtide.ir.evaluate import evaluate
+from lowtide.ir.ops import elementwise
+from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, INTEGERS
+from lowtide.runtime.cpu import CpuModel
+from support.kernels import each_processor, run_kernels
+
+SPECIAL = [0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, np.inf, -np.inf, np.nan]
+MAGNITUDES = np.concatenate([np.logspace(-44, 38, 400), np.linspace(0, 110, 1500)])
+SWEEP = np.concatenate([SPECIAL, MAGNITUDES, -MAGNITUDES]).astype(np.float32)
+# These tend to zero by cancellation, in PyTorch too, so their error is bounded absolutely.
+ABSOLUTE = {"gelu": 1e-6, "gelu_tanh": 1e-6, "hardswish": 1e-6, "hardsigmoid": 1e-7}
+
+
+def graph_of(function, *arrays):
+    inputs = [build.placeholder(f"x{at}", TensorType(array.shape, array.dtype)) for at, array in enumerate(arrays)]
+    return Graph(tuple(inputs), (function(*inputs),))
+
+
+@each_processor
+@pytest.mark.parametrize("name", [*elementwise.FLOAT_UNARY, *elementwise.PARAMETRIC_UNARY, "abs", "neg", "sign"])
+def test_unary(name, processor):
+    graph = graph_of(lambda x: build.unary(name, x, 0.3), SWEEP)
+    with np.errstate(all="ignore"):
+        exact = graph.outputs[0].op.evaluate(SWEEP.astype(np.float64)).astype(np.float32)
+    (actual,) = run_kernels(graph, [SWEEP], processor)
+    np.testing.assert_allclose(actual, exact, rtol=1e-6, atol=ABSOLUTE.get(name, 1e-35))
+
+
+@each_processor
+@pytest.mark.parametrize("name", sorted(elementwise.BINARY.keys() - elementwise.BITWISE.keys()))
+def test_binary_on_special_floats(name, processor):
+    a, b = np.array(list(itertools.product([*SPECIAL, 7.25, -0.1], repeat=2)), np.float32).T.copy()
+    graph = graph_of(lambda x, y: build.binary(name, x, y), a, b)
+    np.testing.assert_allclose(run_kernels(graph, [a, b], processor)[0], evaluate(graph, [a, b])[0], rtol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integer_arithmetic_wraps_and_never_traps(dtype):
+    info = np.iinfo(dtype)
+    edges = [value for value in (info.min, -7, -1, 0, 1, 2, 7, info.max) if value >= info.min]
+    a, b = np.array(list(itertools.product(edges, repeat=2)), dtype).T.copy()
+    names = sorted(elementwise.BINARY.keys() - elementwise.FLOAT_BINARY.keys())
+    x, y = (build.placeholder(label, TensorType(a.shape, dtype)) for label in "xy")
+    graph = Graph((x, y), tuple(build.binary(name, x, y) for name in names))
+    for name, ours, theirs in zip(names, run_kernels(graph, [a, b]), evaluate(graph, [a, b]), strict=True):
+        np.testing.assert_array_equal(ours, theirs, name)
+
+
+@each_processor
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_narrow_floats_round_to_nearest_even(dtype, processor):
+    with np.errstate(all="ignore"):
+        steps = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+        values = np.concatenate([SWEEP, steps, steps[:-1] / 2 + steps[1:] / 2])
+        graph = graph_of(lambda x: build.cast(build.cast(x, dtype), FLOAT32), values)
+        np.testing.assert_array_equal(
+            run_kernels(graph, [values], processor)[0], values.astype(dtype).astype(np.float32)
+        )
+
+
+@pytest.mark.parametrize("dtype", [INT32, INT64], ids=str)
+@pytest.mark.parametrize("op", [ops.Take(0), ops.Take(1), ops.Gather(1), ops.Scatter(1, 20)], ids=str)
+@pytest.mark.parametrize("bad", [-1, 20, 2**31 - 1])
+def test_an_index_out_of_range_is_an_error(op, dtype, bad):
+    table = np.ones((20, 20), np.float32)
+    indices = np.zeros(19 if isinstance(op, ops.Take) else (20, 20), dtype)
+    model = CpuModel(graph_of(lambda x, at: build.apply(op, x, at), table, indices))
+    indices.flat[-1] = bad
+    with pytest.raises(InputError, match="out of range"):
+        model.run(table, indices)
+    indices.flat[-1] = 19
+    assert model.run(table, indices)[0].max() == 1
+
+
+def test_a_sum_of_millions_keeps_its_precision():
+    values = np.full((3, 5_000_001), 0.1, np.float32)
+    for axis, array in ((1, values), (0, values.T.copy())):
+        (mean,) = run_kernels(graph_of(lambda x, axis=axis: build.reduce("mean", x, [axis]), array), [array])
+        np.testing.assert_allclose(mean, 0.1, rtol=1e-5)

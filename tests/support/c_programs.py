@@ -1,0 +1,49 @@
+"""Linking an exported object into a real C program, and running it."""
+
+import subprocess
+
+import numpy as np
+
+from lowtide.c_export.header import header_text
+from lowtide.c_export.object_file import object_file
+
+_MAIN = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include "net.h"
+
+int main(void) {
+    size_t in_bytes[] = {%s}, out_bytes[] = {%s};
+    void *inputs[NET_INPUTS], *outputs[NET_OUTPUTS], *workspace = aligned_alloc(64, NET_WORKSPACE_BYTES);
+    memset(workspace, 0xff, NET_WORKSPACE_BYTES);
+    for (int i = 0; i < NET_INPUTS; i++)
+        if (fread(inputs[i] = malloc(in_bytes[i]), 1, in_bytes[i], stdin) != in_bytes[i]) return 2;
+    for (int i = 0; i < NET_OUTPUTS; i++) outputs[i] = malloc(out_bytes[i]);
+    net_run((const void *const *)inputs, outputs, workspace);
+    for (int i = 0; i < NET_OUTPUTS; i++) fwrite(outputs[i], 1, out_bytes[i], stdout);
+    return NET_STATUS(workspace);
+}
+"""
+
+
+def link_and_run(folder, inputs, output_types, is_arm=False):
+    """Run `net.o` of a folder. AArch64 code runs under emulation."""
+    sides = (("INPUT", inputs), ("OUTPUT", output_types))
+    sizes = tuple(", ".join(f"NET_{side}{at}_BYTES" for at in range(len(items))) for side, items in sides)
+    (folder / "main.c").write_text(_MAIN % sizes)
+    compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
+    strict = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
+    subprocess.run([*compiler, *strict, "main.c", "net.o", "-lm", "-o", "main"], cwd=folder, check=True)
+    command = ["qemu-aarch64", "./main"] if is_arm else ["./main"]
+    data = subprocess.check_output(command, cwd=folder, input=b"".join(array.tobytes() for array in inputs))
+    ends = np.cumsum([type.nbytes for type in output_types])
+    parts = np.split(np.frombuffer(data, np.uint8), ends[:-1])
+    return [part.view(type.dtype).reshape(type.sizes) for part, type in zip(parts, output_types, strict=True)]
+
+
+def run_exported(graph, inputs, processor, folder):
+    code, workspace_bytes = object_file(graph, "net", processor)
+    (folder / "net.o").write_bytes(code)
+    (folder / "net.h").write_text(header_text(graph, "net", processor, workspace_bytes))
+    return link_and_run(folder, inputs, [node.type for node in graph.outputs], processor.is_arm)
