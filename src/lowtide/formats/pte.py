@@ -88,6 +88,10 @@ class Program:
     arena_bytes: int
     named_data: Mapping[str, Blob] = field(default_factory=dict)
 
+    @property
+    def delegates(self) -> list[DelegateCall]:
+        return [call for call in self.calls if isinstance(call, DelegateCall)]
+
     def tensor(self, index: int) -> Tensor:
         value = _item(self.values, index)
         _require(isinstance(value, Tensor), "a value that should be a tensor is not")
@@ -105,7 +109,7 @@ def with_members(values: Sequence[Value], indices: Iterable[int]) -> Iterator[in
 
 def write_program(program: Program) -> memoryview:
     constants = [value.data for value in program.values if isinstance(value, Tensor) and value.data is not None]
-    delegates = [call for call in program.calls if isinstance(call, DelegateCall)]
+    delegates = program.delegates
     blobs: list[Blob] = [*constants, *(call.data for call in delegates), *program.named_data.values()]
     offsets, _ = container.place(blobs)
     # Segment 0 holds every constant. Each payload and each named blob has a segment of its own.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,12 @@ class Model:
             raise LowtideError(f"threads must be a positive integer or None, not {threads!r}")
         program = pte.read_program(file)
         self._manifest = read_manifest(program)
-        self._unopened: tuple[memoryview, pte.Program] | None = (file, program)
+        self._fetch: Callable[[], memoryview] = lambda: file
+        self._checksum = container.stated_checksum(file)
+        self._is_cpu = len(program.calls) == 1 and [call.backend for call in program.delegates] == [CPU_BACKEND]
         self._threads, self._stand_ins = threads, stand_ins
         self._returns_tensor = self._manifest.signature.result == TENSOR
-        self._runner_checks_inputs = False
-        self._shortcut: Runner | None = None  # such a runner, once it has been seen to agree with the manifest
+        self._shortcut: Runner | None = None  # the cpu runner checks inputs itself: used once it has run one call
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -52,18 +53,17 @@ class Model:
 
     @cached_property
     def _runner(self) -> Runner:
-        assert self._unopened
-        file, program = self._unopened
-        delegates = [call for call in program.calls if isinstance(call, pte.DelegateCall)]
-        backends = {call.backend for call in delegates}
-        if backends == {CPU_BACKEND} and len(program.calls) == 1:
+        if self._is_cpu:
             from lowtide.runtime.cpu import CpuModel
 
-            self._runner_checks_inputs = True
-            return CpuModel(delegates[0].data, self._threads, key=container.stated_checksum(file)).run
-        if backends <= STOCK_BACKENDS:
+            return CpuModel(self._cpu_payload, self._threads, key=self._checksum).run
+        program = pte.read_program(file := self._fetch())
+        if {call.backend for call in program.delegates} <= STOCK_BACKENDS:
             return open_stock(file, self._threads)
         return open_steps(program, self._stand_ins, self._threads)
+
+    def _cpu_payload(self) -> bytes | bytearray | memoryview:
+        return pte.read_program(self._fetch()).delegates[0].data
 
     def run(self, /, *args: Any, **kwargs: Any) -> list[np.ndarray]:
         """The outputs as a flat list, in the order of `outputs`."""
@@ -71,7 +71,7 @@ class Model:
         results = self._runner(*arrays)
         if [result.dtype for result in results] != [type.dtype for type in self._manifest.outputs]:
             raise FormatError("the file is damaged: its program gives other outputs than its manifest states")
-        if self._runner_checks_inputs:
+        if self._is_cpu:
             self._shortcut = self._runner
         return results
 
@@ -124,12 +124,23 @@ def read_cpu_payload(source: Source) -> memoryview:
     raise LowtideError("this takes a program for the cpu target: compile the model with --target cpu")
 
 
+def _read_again(source: Source, checksum: str) -> memoryview:
+    file = read_file(source)
+    if container.stated_checksum(file) != checksum:
+        raise LowtideError("the file changed while it was being loaded: load it again")
+    return file
+
+
 def load(source: Source, threads: int | None = None) -> Model:
     """Open a `.pte` file that Lowtide wrote, given its path or its bytes. By default it runs on every core."""
     try:
         model = Model(read_file(source), threads)
+        if model._is_cpu:  # its cached code comes with packed weights, so the file's need not be held beside them
+            model._fetch = partial(_read_again, source, model._checksum)
         model._runner  # noqa: B018  (opened now, so that the first call is as quick as the others)
     except FormatError as error:
-        raise FormatError(f"{source}: {error}") if isinstance(source, str | os.PathLike) else error from None
-    model._unopened = None  # the runner keeps what it needs of the file
+        if isinstance(source, str | os.PathLike):
+            raise FormatError(f"{source}: {error}") from error
+        raise
+    del model._fetch  # the runner keeps what it needs of the file
     return model

@@ -20,6 +20,7 @@ from lowtide.runtime.cpu.threads import available_cores
 
 MAX_SHAPES = 64  # specialisations that a dynamic model keeps loaded
 
+Payload = bytes | bytearray | memoryview
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -46,17 +47,22 @@ def _run_dynamic(executable: Callable[[Shapes], Executable], *inputs: np.ndarray
     return executable(tuple(x.shape for x in inputs)).run(*inputs)
 
 
+def _graph_of(source: Graph | Payload | Callable[[], Payload]) -> Graph:
+    return source if isinstance(source, Graph) else decode_graph(source() if callable(source) else source)
+
+
 class CpuModel:
     """`run` takes C-contiguous arrays of exactly the input types, and raises `InputError` for anything else.
 
-    `key` identifies the graph, such as by its file's checksum. With one, generated code is cached on disk.
+    `key` identifies the graph, such as by its file's checksum. With one, generated code is cached on disk, and a
+    `source` that is a function is called only if the cache has none.
     """
 
     run: Callable[..., list[np.ndarray]]
 
     def __init__(
         self,
-        source: Graph | bytes | bytearray | memoryview,
+        source: Graph | Payload | Callable[[], Payload],
         threads: int | None = None,
         key: str | None = None,
         processor: Processor | None = None,
@@ -67,7 +73,7 @@ class CpuModel:
         self.executable: Callable[[Shapes], Executable]
         if name and (image := Image.fetch(name)):
             static = Executable(image)
-        elif (graph := source if isinstance(source, Graph) else decode_graph(source)).symbols:
+        elif (graph := _graph_of(source)).symbols:
             self.executable = lru_cache(MAX_SHAPES)(partial(_specialized, graph, name, processor, threads))
             self.run = partial(_run_dynamic, self.executable)
             return

@@ -47,8 +47,9 @@ def emit(device: str, graph: Graph, number: int) -> Payload:
                 f"OpenVINO's integer passes fail on partition {number}: it gives its int8 results at float speed",
                 stacklevel=2,
             )
-    data = pin_precision(stream.getbuffer()) if device == "CPU" else stream.getvalue()
-    return Payload(BACKEND, data, {"device": device.encode()}, takes_scalars=False)
+    if device == "CPU":
+        pin_precision(stream)
+    return Payload(BACKEND, stream.getvalue(), {"device": device.encode()}, takes_scalars=False)
 
 
 def target(name: str, precision: str, *, device: str = "CPU") -> Target:

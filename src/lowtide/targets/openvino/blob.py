@@ -7,6 +7,7 @@ that. The layers' names hold a process-wide counter, so they are replaced too: t
 
 from __future__ import annotations
 
+import io
 import struct
 from xml.etree import ElementTree
 
@@ -19,13 +20,15 @@ _MASK = np.frombuffer(b"0`p\x02\x04\x08?ortx\x7f", np.uint8)  # the plugin XORs 
 _FINITE = {"inf": "3.4028234e38", "-inf": "-3.4028234e38"}  # the importer reads an infinite attribute as zero
 
 
-def _masked(text: bytes | memoryview) -> bytes:
+def _masked(text: bytes) -> bytes:
     return (np.frombuffer(text, np.uint8) ^ np.resize(_MASK, len(text))).tobytes()
 
 
-def pin_precision(blob: memoryview) -> bytes:
-    *others, start, size = _HEADER.unpack_from(blob)
-    text = _masked(blob[start:])
+def pin_precision(blob: io.BytesIO) -> None:
+    blob.seek(0)
+    *others, start, size = _HEADER.unpack(blob.read(_HEADER.size))
+    blob.seek(start)
+    text = _masked(blob.read())
     if len(text) != size or not text.startswith(b"<?xml"):
         raise VendorError("this OpenVINO exports a format that Lowtide does not know: pip install 'lowtide[openvino]'")
     model = ElementTree.fromstring(text)
@@ -42,4 +45,7 @@ def pin_precision(blob: memoryview) -> bytes:
         facts[:] = [fact for fact in facts if fact.get("name") not in ("fused_names", "precise")]
         ElementTree.SubElement(facts, "attribute", name="precise", version="0")
     text = ElementTree.tostring(model, "utf-8", xml_declaration=True)
-    return b"".join([_HEADER.pack(*others, start, len(text)), blob[_HEADER.size : start], _masked(text)])
+    blob.truncate(blob.seek(start))
+    blob.write(_masked(text))
+    blob.seek(0)
+    blob.write(_HEADER.pack(*others, start, len(text)))

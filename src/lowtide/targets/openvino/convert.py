@@ -42,6 +42,12 @@ def _stored(real: Any, type: TensorType) -> Any:
     )
 
 
+def _constant(data: np.ndarray) -> Any:
+    """It shares the array where it can, so the model must not outlive the graph."""
+    shareable = data.flags.c_contiguous and data.flags.writeable
+    return ov.op.Constant(as_tensor(data if shareable else np.array(data, order="C")), shareable)
+
+
 def _keeps_quantization(node: Node) -> bool:
     alike = all(source.quant == node.quant for source in node.inputs if source.type.real.is_float)
     return node.op.selects and alike
@@ -55,7 +61,7 @@ def convert(graph: Graph) -> Any:
         values[node] = _real(parameter if node.rank else reshaped(parameter, ()), node.type)
     for node in graph.nodes[len(graph.inputs) :]:
         if node.is_constant:
-            values[node] = _real(ov.op.Constant(as_tensor(np.array(node.data, order="C")), False), node.type)
+            values[node] = _real(_constant(node.data), node.type)
         else:
             value = OPERATORS[type(node.op)](node, node.op, *(values[source] for source in node.inputs))
             values[node] = _fake_quantize(value, node.quant) if node.quant and not _keeps_quantization(node) else value
