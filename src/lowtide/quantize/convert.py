@@ -61,6 +61,8 @@ class _Converter:
             assert quant and inputs[0].quant
             inputs[1] = quantize_weights(node, inputs[0].quant, quant, covariance, self.scheme)
         is_free = isinstance(node.op, ops.Clamp) and shared and shared.saturates_at(node.op.low, node.op.high)
+        # A clamp of an input stays, or a model that is nothing else would leave its delegate empty.
+        is_free = is_free and not isinstance(inputs[0].op, ops.Cast | ops.Input)
         self.made[node] = inputs[0] if is_free else Node(node.op, inputs, quant)
 
     def output(self, node: Node) -> Node:
