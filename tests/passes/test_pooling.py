@@ -34,6 +34,7 @@ LIMITS = {
         max_area=20,
         max_stride=3,
         max_padded_average=4,
+        max_length=15,
         batched_average=False,
         quantized_average="same scale",
         reductions=("sum", "mean", "max"),

@@ -85,6 +85,24 @@ def fold_batch(node: Node, limits: PoolLimits) -> Node | None:
     return build.reshape(repool(node, image, active_windows(node)), node.shape)
 
 
+def halve_longest_axis(node: Node, limits: PoolLimits) -> Node | None:
+    """Each half of the outputs comes from the cells that it reads."""
+    (x,), windows = node.inputs, active_windows(node)
+    axis = max(range(1, x.rank), key=lambda axis: max(x.type.max_sizes[axis], node.type.max_sizes[axis]))
+    window, length, outputs = windows.get(axis, Sliding(1)), x.shape[axis], node.shape[axis]
+    if not (isinstance(window, Sliding) and isinstance(length, int) and isinstance(outputs, int)):
+        return None
+    halves = []
+    for first, last in ((0, outputs // 2 - 1), (outputs // 2, outputs - 1)) if outputs > 1 else ((0, 0),):
+        start, end = first * window.stride - window.pad[0], last * window.stride - window.pad[0] + window.span
+        pad = (max(-start, 0), max(end - length, 0))
+        counted = (min(window.counted[0], pad[0]), min(window.counted[1], pad[1]))
+        cells = build.slice_axis(x, axis, start + pad[0], end - start - sum(pad))
+        part = {axis: replace(window, pad=pad, counted=counted)} if axis in windows else {}
+        halves.append(repool(node, cells, windows | part))
+    return build.concat(halves, axis)
+
+
 def separate_axes(node: Node, limits: PoolLimits) -> Node | None:
     """Pool some axes, then the others. That is exact for a maximum, and an average's divisor is a product."""
     windows = active_windows(node)

@@ -32,6 +32,7 @@ class Obstacle(Enum):
     STRIDE = "use a smaller stride"
     SIZE = "use a smaller window"
     BATCH = "use a batch of 1"
+    LENGTH = "pool a smaller tensor"
     KIND = "use a pool over a fixed size"
     REDUCED_AXES = "reduce the last two axes of an N, C, H, W tensor"
     CELLS = "reduce fewer cells at once"
@@ -88,6 +89,8 @@ def _pool_obstacles(node: Node, limits: PoolLimits) -> Iterator[Broken]:
     yield from _extent_obstacles(list(sliding.values()), limits)
     if pool.kind == "average" and not limits.batched_average and x.shape[0] != 1:
         yield Obstacle.BATCH, f"an average pool takes a batch of 1, and this one has {x.shape[0]}"
+    if (longest := max(*x.type.max_sizes[1:], *node.type.max_sizes[1:])) > limits.max_length:
+        yield Obstacle.LENGTH, f"a pool's axes are at most {limits.max_length} long, and this one has one of {longest}"
 
 
 def _average_obstacles(node: Node, windows: list[Sliding], limits: PoolLimits) -> Iterator[Broken]:

@@ -23,6 +23,7 @@ class PoolLimits:
     max_area: int = UNLIMITED
     max_stride: int = UNLIMITED
     max_padded_average: int = UNLIMITED  # the longest window of an average that has padding
+    max_length: int = UNLIMITED  # of any axis but the batch
     torch_padding: bool = False  # only the padding that PyTorch's arguments can spell: see `torch_arguments`
     dilated_max: bool = False
     counted_padding: bool = False  # an average can count its padding on all axes: see `counts_padding`

@@ -53,6 +53,7 @@ ANSWERS: dict[Obstacle, tuple[Answer, ...]] = {
         windows.split_bins,
     ),
     Obstacle.BATCH: (axes.fold_batch,),
+    Obstacle.LENGTH: (axes.halve_longest_axis,),
     Obstacle.KIND: (reductions.reduction_as_pool, reductions.negated_maximum, reductions.sum_from_mean),
     Obstacle.REDUCED_AXES: (reductions.reduce_as_image,),
     Obstacle.CELLS: (reductions.partial_sums,),

@@ -31,7 +31,7 @@ def failure(tool: str, log: str, status: int = 0) -> VendorError:
 
 class _Worker:
     def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  (it lives as long as the process)
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  (it lives as long as the process)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         command = [sys.executable, "-P", "-u", "-m", __name__]
         self.process = subprocess.Popen(
@@ -40,7 +40,8 @@ class _Worker:
 
     def call(self, tool: str, request: object) -> tuple[bool, Any]:
         assert self.process.stdin and self.process.stdout
-        self.log.truncate(0)
+        self.log.seek(0)
+        self.log.truncate()
         try:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()

@@ -9,13 +9,13 @@ from functools import partial
 from lowtide.errors import FormatError, VendorError
 from lowtide.formats.vela import write_stream
 from lowtide.ir import Graph
-from lowtide.ir.rewrite import rewrite
 from lowtide.runtime.arm.ethos_u import STAND_IN
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.ethos_u import limits, vela
 from lowtide.targets.ethos_u.convolutions import prepare_convolutions, space_to_depth, subsample_convolution
 from lowtide.targets.ethos_u.sums import arrange_sums
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
+from lowtide.targets.tosa.roots import widen_sums_of_powers
 
 # The system configuration and the memory mode of each family's reference platform.
 _DEFAULTS = {
@@ -45,7 +45,7 @@ def target(
     support = limits.U85 if family == "u85" else limits.U55
     compile = partial(_payload, settings, intermediates is not None)
     shared = tosa_target(name, support, compile, intermediates, _RULES, arrange_sums)
-    return replace(shared, prepare=prepare_convolutions, note=STAND_IN)
+    return replace(shared, prepare=lambda graph: prepare_convolutions(widen_sums_of_powers(graph)), note=STAND_IN)
 
 
 def _payload(settings: vela.Settings, verbose: bool, tosa: bytes, graph: Graph, keep: Keep) -> Payload:

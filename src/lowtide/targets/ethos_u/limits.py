@@ -28,20 +28,21 @@ _MISSING_FROM_U55 = (
 _USE_U85 = "use another operator, or an Ethos-U85"
 
 
+def _resizes(tensor: Tensor) -> bool:
+    x, scale = tensor.inputs[0], tensor.inputs[1].data
+    factors = (2, 4, 8) if tensor.attributes["mode"] == "NEAREST" else (2,)
+    return min(x.shape[1:3]) > 1 and any(np.array_equal(np.asarray(scale), [2 * f, 2, 2 * f, 2]) for f in factors)
+
+
 def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
     if kernel_of(tensor) and tensor.inputs[1].data is None:
         yield Refusal("a convolution's weights are constants", "make them a parameter of the model")
+    if tensor.operator == "CONV2D" and (channels := tensor.inputs[0].shape[3]) > MAX_AXIS:
+        yield Refusal(f"a layer has at most {MAX_AXIS} inputs, and this one has {channels}", "pool before it")
     if tensor.operator == "CONV3D":
         yield Refusal("a convolution has 2 spatial axes, and this one has 3", "convolve frame by frame")
-    if tensor.operator == "RESIZE":
-        scale = tensor.inputs[1].data
-        assert scale is not None
-        if (
-            scale[0] / scale[1] not in (2, 4, 8)
-            or scale[0] / scale[1] != scale[2] / scale[3]
-            or tensor.inputs[0].shape[1:3] == (1, 1)
-        ):
-            yield Refusal("a resize enlarges H and W alike, by 2, 4 or 8", "choose such a factor")
+    if tensor.operator == "RESIZE" and not _resizes(tensor):
+        yield Refusal("a resize doubles H and W, or repeats each cell 4 or 8 times", "choose such a factor")
 
 
 def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
@@ -55,7 +56,7 @@ def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
         limit = f"a kernel has at most {MAX_KERNEL_HEIGHT} rows and {MAX_KERNEL_AREA} cells"
         yield Refusal(f"{limit}, and this one is {height}x{width}", "use a smaller kernel")
     is_long = tensor.operator == "CONV2D" and weight[0].size > MAX_AXIS
-    if is_long and (weight.shape[-1] > MAX_AXIS or np.abs(weight, dtype=INT16).sum((1, 2, 3)).max() > _MAX_WEIGHT_SUM):
+    if is_long and np.abs(weight, dtype=INT16).sum((1, 2, 3)).max() > _MAX_WEIGHT_SUM:
         yield Refusal(f"an output sums at most {MAX_AXIS} products, and this one {weight[0].size}", "use fewer inputs")
 
 
@@ -73,6 +74,8 @@ def _u55_refusals(tensor: Tensor) -> Iterator[Refusal]:
             yield from _convolution_refusals(tensor)
         case "TRANSPOSE" if not _transposes(x, tensor.attributes["perms"]):
             yield Refusal(f"a transpose of {x.dtype}{list(x.shape)} is too large", "make the tensor smaller")
+        case "RESIZE" if x.shape[0] > 1 or tensor.attributes["mode"] != "NEAREST":
+            yield Refusal("a resize repeats the cells of one image", "use the nearest mode and a batch of 1")
         case "MATMUL" if x.dtype != INT8:
             yield Refusal("a product of two activations is in 8 bits", "use the int8 precision, or an Ethos-U85")
         case "ARGMAX" if x.dtype != INT8 or x.rank != 2 or x.shape[0] > MAX_AXIS or x.shape[1] > _MAX_ARGMAX:
@@ -91,12 +94,13 @@ def _layout(node: Node) -> ops.Order | None:
     return channels_last(node)
 
 
+_POOL_LIMITS = replace(POOL_LIMITS, max_length=MAX_AXIS)
 _U55_POOL_LIMITS = replace(
-    POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
+    _POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
 )
 
 U85 = Support(
-    "an Ethos-U85", INTEGER_DTYPES, POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
+    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
 )
 U55 = Support(
     "an Ethos-U55 or U65", (INT8, INT16, INT32), _U55_POOL_LIMITS, lambda x: next(_u55_refusals(x), None), _layout

@@ -21,7 +21,7 @@ _KIB = 1024
 
 @dataclass(frozen=True)
 class Settings:
-    """Vela's options of the same names. `config` is the path of its `.ini` file."""
+    """Vela's options of the same names. `config` is an absolute path, or one among the files that come with it."""
 
     accelerator_config: str
     system_config: str
@@ -33,7 +33,7 @@ class Settings:
     def __post_init__(self) -> None:
         sections = configparser.ConfigParser()
         try:
-            sections.read_string(Path(self.config).read_text())
+            sections.read_string((importlib.resources.files("ethosu") / "config_files" / self.config).read_text())
         except (OSError, UnicodeError, configparser.Error) as error:
             raise LowtideError(f"cannot read the Vela configuration {self.config}: {error}") from error
         for part, chosen in (("System_Config.", self.system_config), ("Memory_Mode.", self.memory_mode)):
@@ -52,7 +52,7 @@ class Settings:
 
 def config_path(path: str | os.PathLike[str] | None) -> str:
     """The user's configuration file, or the one that comes with Vela."""
-    return str(Path(path).absolute() if path else importlib.resources.files("ethosu") / "config_files/Arm/vela.ini")
+    return str(Path(path).absolute()) if path else "Arm/vela.ini"
 
 
 @dataclass(frozen=True)

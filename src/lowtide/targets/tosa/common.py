@@ -23,6 +23,7 @@ from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.emit import emit_graph
 from lowtide.targets.tosa.indices import host_conversion, indices_in_32_bits
 from lowtide.targets.tosa.movement import MAX_CONCAT
+from lowtide.targets.tosa.roots import widen_sums_of_powers
 from lowtide.targets.tosa.support import Support
 from lowtide.targets.tosa.tensors import MAX_RANK
 
@@ -103,6 +104,7 @@ def tosa_target(
         constraints=Constraints(
             integer_only=not support.has_floats, rules=tuple(map(_of_two_tensors, _BEFORE_CALIBRATION))
         ),
+        prepare=widen_sums_of_powers,
         leaves_to_host=host_conversion,
     )
 

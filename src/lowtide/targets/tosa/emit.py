@@ -17,8 +17,6 @@ def leaf(node: Node) -> Tensor:
 
 
 def emit_node(node: Node, inputs: Sequence[Tensor]) -> Tensor:
-    if type(node.op) not in EMITTERS:
-        raise Inexpressible(f"TOSA has no {node.op.operator if isinstance(node.op, ops.Foreign) else node.op.name}")
     if (rank := max(x.rank for x in (node, *node.inputs))) > MAX_RANK and not isinstance(node.op, ops.Reshape):
         raise Inexpressible(f"a tensor has at most {MAX_RANK} axes, and this one has {rank}", "merge axes")
     result = EMITTERS[type(node.op)](node, node.op, *inputs)

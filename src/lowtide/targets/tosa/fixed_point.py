@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, DType, Quant
-from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, constant
+from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, constant, elementwise
 
 _MAX_SHIFT = 62
 _TABLE_STEP = 128  # a 16-bit table has an entry for every 128th input, and interpolates between them
+_ZOOMS = (1, 16, _TABLE_STEP)
+_TABLE_TOLERANCE = 8
 
 
 def accumulator(dtype: DType) -> DType:
@@ -71,12 +74,31 @@ def requantize(x: Tensor, old: Quant | None, new: Quant | None, factor: float = 
 def look_up(x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
     """`function` of each stored value, rounded to the dtype of `x`, which is int8 or int16."""
     info = np.iinfo(x.dtype)
-    step = 1 if x.dtype == INT8 else _TABLE_STEP
-    points = np.arange(info.min, info.max + min(step, 2), step, dtype=np.float64)
+    stored = np.arange(info.min, info.max + 2, dtype=np.float64)
     with np.errstate(all="ignore"):
-        entries = np.clip(np.rint(np.nan_to_num(function(points))), info.min, info.max)
+        wanted = np.clip(np.nan_to_num(function(stored)), info.min, info.max)
     if x.dtype == INT8:
-        return apply("TABLE", x, constant(entries, INT8))
-    for index in range(1, len(entries)):  # the slope between two entries must fit 16 bits too
-        entries[index] = min(max(entries[index], entries[index - 1] + info.min), entries[index - 1] + info.max)
-    return rescale(apply("TABLE", x, constant(entries, INT16), dtype=INT32), 1 / _TABLE_STEP, INT16)
+        return apply("TABLE", x, constant(np.rint(wanted[:-1]), INT8))
+    # Roots and logarithms bend too sharply near zero for one table. Each further one adds what is still missing there.
+    parts = []
+    for zoom in _ZOOMS:
+        near = np.flatnonzero(np.abs(stored) <= -info.min // zoom)
+        if zoom == 1 or np.abs(wanted[near]).max() > _TABLE_TOLERANCE:
+            knots = near[:: _TABLE_STEP // zoom]
+            entries = _with_legal_slopes(np.rint(wanted[knots]))
+            wanted = np.clip(wanted - np.interp(stored, stored[knots], entries), info.min, info.max)
+            table = apply("TABLE", x if zoom == 1 else rescale(x, zoom, INT16), constant(entries, INT16), dtype=INT32)
+            parts.append(rescale(table, 1 / _TABLE_STEP, INT16))
+    if len(parts) == 1:
+        return parts[0]
+    return rescale(
+        functools.reduce(functools.partial(elementwise, "ADD"), (rescale(p, 1.0, INT32) for p in parts)), 1.0, INT16
+    )
+
+
+def _with_legal_slopes(entries: np.ndarray) -> np.ndarray:
+    """The difference between two entries must fit 16 bits too."""
+    limit = np.iinfo(INT16).max
+    for index in np.flatnonzero(np.abs(np.diff(entries)) > limit):
+        entries[index : index + 2] = np.clip(entries[index : index + 2], -(limit // 2), limit // 2)
+    return entries

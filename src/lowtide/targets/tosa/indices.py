@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.types import INT32, INT64
+from lowtide.ir.types import BOOL, INT32, INT64
 from lowtide.passes.lower import Refusal
 
+_DEEPEST = 6
 _CONVERSION = Refusal("TOSA has no int64 tensors", "use int32")
 
 
@@ -31,11 +32,12 @@ def _fitting(x: Node) -> Node | None:
     return x.inputs[0] if host_conversion(x) else None
 
 
-def _narrowed(indices: Node) -> Node:
-    """Valid indices fit. They are converted before any reshape, which the delegate can then do."""
-    if isinstance(indices.op, ops.Reshape):
-        return build.reshape(_narrowed(indices.inputs[0]), indices.shape)
-    return _fitting(indices) or build.cast(indices, INT32)
+def _narrowed(x: Node, depth: int = 0) -> Node:
+    """Valid indices fit, so what computes them can be narrowed too, and left to the delegate."""
+    is_arithmetic = isinstance(x.op, ops.Binary | ops.Where | ops.Reshape | ops.Broadcast) and x.dtype in (INT64, BOOL)
+    if is_arithmetic and depth < _DEEPEST:
+        return Node(x.op, [_narrowed(source, depth + 1) for source in x.inputs])
+    return _fitting(x) or build.cast(x, INT32)
 
 
 def indices_in_32_bits(node: Node) -> Node | None:

@@ -39,7 +39,9 @@ def _grid(sampling: Sampling, length: int, outputs: int) -> tuple[int, int, int,
     )
     step = step.limit_denominator(_MAX_NUMERATOR // 2) or Fraction(1, outputs)
     numerator, denominator = (1 if corners else 2) * step.denominator, (1 if corners else 2) * step.numerator
-    offset = 0 if corners else -numerator // 2 if sampling.mode == "nearest" else (denominator - numerator) // 2
+    # At a whole factor, both nearest modes pick the same cells, and NPUs know the one that aligns pixel centres.
+    from_edge = sampling.mode == "nearest" and step.numerator > 1
+    offset = 0 if corners else -numerator // 2 if from_edge else (denominator - numerator) // 2
     border = (outputs - 1) * denominator + offset - (length - 1) * numerator
 
     positions = (np.arange(outputs) * denominator + offset) / numerator

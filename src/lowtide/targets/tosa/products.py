@@ -43,12 +43,11 @@ def _accumulator_steps(node: Node) -> np.ndarray:
 
 
 def _convolved(
-    operator: str, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, **attributes: object
+    operator: str, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: dict
 ) -> Tensor:
-    shape, wide = attributes.pop("shape"), accumulator(x.dtype)
-    assert isinstance(shape, tuple)
+    wide = accumulator(x.dtype)
     zeros = map(zero_point, node.inputs[:2])
-    attributes |= {"local_bound": False, "acc_type": wide}
+    attributes = geometry | {"local_bound": False, "acc_type": wide}
     if not is_quantized(node):
         return apply(
             operator, x, weight, bias or constant(np.zeros(shape[-1]), x.dtype), *zeros, shape=shape, **attributes
@@ -65,17 +64,21 @@ def _convolved(
 
 @emits(ops.Conv)
 def convolution(node: Node, op: ops.Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    channels, operator = x.shape[-1], f"CONV{len(op.windows)}D"
-    if len(op.windows) not in (2, 3):
-        raise Inexpressible(f"a convolution has 2 or 3 spatial axes, and this one {len(op.windows)}", "add an axis")
-    if op.groups == channels > 1 and len(op.windows) == 2:
+    windows, shape = op.windows, shape_of(node)
+    if len(windows) == 1:
+        windows, shape = (Sliding(1), *windows), (shape[0], 1, *shape[1:])
+        x, weight = (reshape(tensor, (tensor.shape[0], 1, *tensor.shape[1:])) for tensor in (x, weight))
+    channels, operator = x.shape[-1], f"CONV{len(windows)}D"
+    if len(windows) > 3:
+        raise Inexpressible(f"a convolution has at most 3 spatial axes, and this one {len(windows)}")
+    if op.groups == channels > 1 and len(windows) == 2:
         operator, (outputs, height, width, _) = "DEPTHWISE_CONV2D", weight.shape
         weight = reshape(transpose(weight, (1, 2, 0, 3)), (height, width, channels, outputs // channels))
     elif op.groups > 1:
         raise Inexpressible(f"a convolution is plain or 2-d depthwise, and this one has {op.groups} groups", "use 1")
-    x, geometry = fitted(x, op.windows)
-    dilation = [window.dilation for window in op.windows]
-    return _convolved(operator, node, x, weight, bias, shape=shape_of(node), dilation=dilation, **geometry)
+    x, geometry = fitted(x, windows)
+    geometry["dilation"] = [window.dilation for window in windows]
+    return reshape(_convolved(operator, node, x, weight, bias, shape, geometry), shape_of(node))
 
 
 @emits(ops.Linear)
@@ -85,7 +88,7 @@ def linear(node: Node, op: ops.Linear, x: Tensor, weight: Tensor, bias: Tensor |
     rows, (outputs, inputs) = math.prod(x.shape[:-1]), weight.shape
     x, weight = reshape(x, (rows, 1, 1, inputs)), reshape(weight, (outputs, 1, 1, inputs))
     geometry = {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}
-    return reshape(_convolved("CONV2D", node, x, weight, bias, shape=(rows, 1, 1, outputs), **geometry), shape_of(node))
+    return reshape(_convolved("CONV2D", node, x, weight, bias, (rows, 1, 1, outputs), geometry), shape_of(node))
 
 
 @emits(ops.MatMul)

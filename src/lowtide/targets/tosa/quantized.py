@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowtide.ir import Node, ops
+from lowtide.ir import Node, Quant, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import INT8, INT32
+from lowtide.ir.types import INT8, INT16, INT32
 from lowtide.targets.tosa.fixed_point import look_up, narrow, requantize, widen
 from lowtide.targets.tosa.table import missing, quant_of
 from lowtide.targets.tosa.tensors import Tensor, elementwise
 
 # Fractional bits of the operands of an addition. An Ethos-U55 does it in one pass with exactly these.
 _ADD_BITS = {1: 19, 2: 14}
+# A 16-bit table interpolates, which would blur their steps.
+_STAIRS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 
 
 def _scalar_value(node: Node) -> float | None:
@@ -24,19 +26,23 @@ def _scalar_value(node: Node) -> float | None:
 def tabulated(node: Node, *operands: Tensor) -> Tensor:
     """Any function of one tensor, whose other operands are single numbers."""
     scalars = [_scalar_value(source) for source in node.inputs]
+    assert isinstance(node.op, ops.Unary | ops.Binary)
+    name = node.op.function
     if scalars.count(None) != 1:
-        raise missing(node, f"{getattr(node.op, 'function', node.op.name)} of two tensors")
+        raise missing(node, f"{name} of two tensors")
     x, source = operands[scalars.index(None)], node.inputs[scalars.index(None)]
     before, after = quant_of(source), quant_of(node)
-    if before.dtype != after.dtype or before.dtype == INT32:
-        raise missing(node, f"table from {before.dtype} to {after.dtype}")
+    if before.dtype != after.dtype:
+        before, after = (Quant(INT16, (q.scale / 128,)) if q.dtype == INT8 else q for q in (before, after))
+    if INT32 in (before.dtype, after.dtype) or (before.dtype == INT16 and name in _STAIRS):
+        raise missing(node, f"{name} in {source.dtype}")
 
     def function(stored: np.ndarray) -> np.ndarray:
         real = (stored - before.zero_point) * before.scale
         result = node.op.evaluate(*(real if value is None else np.float64(value) for value in scalars))
         return np.nan_to_num(result) / after.scale + after.zero_point
 
-    return look_up(x, function)
+    return requantize(look_up(requantize(x, source.quant, before), function), after, node.quant)
 
 
 def _common_step(node: Node) -> float:

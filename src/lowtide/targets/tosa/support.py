@@ -10,7 +10,10 @@ from lowtide.ir.types import BOOL, FLOATS, INT8, INT16, INT32, DType
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
 from lowtide.passes.pooling import PoolLimits, check_pooling
+from lowtide.targets.base import lacks
 from lowtide.targets.tosa.emit import emit_node, leaf
+from lowtide.targets.tosa.indices import host_conversion, indices_in_32_bits
+from lowtide.targets.tosa.table import EMITTERS
 from lowtide.targets.tosa.tensors import Inexpressible, Tensor, in_order
 
 INTEGER_DTYPES = (BOOL, INT8, INT16, INT32)
@@ -38,11 +41,19 @@ class Support:
 
     def check(self, node: Node) -> Refusal | None:
         """For a node in the model's own layout."""
-        return (
-            self._check_types(node)
-            or check_pooling(node, self.pool_limits)
-            or self.check_laid_out(self._laid_out(node))
-        )
+        if type(node.op) not in EMITTERS and not isinstance(node.op, ops.ArgReduce | ops.PoolIndices):
+            return lacks("TOSA", node)
+        if isinstance(node.op, ops.PoolIndices):
+            return check_pooling(node, self.pool_limits)
+        if refusal := self._check_types(node):
+            return self._check_in_32_bits(node) or refusal
+        return check_pooling(node, self.pool_limits) or self.check_laid_out(self._laid_out(node))
+
+    def _check_in_32_bits(self, node: Node) -> Refusal | None:
+        """A limit that narrowing the indices would not get round is the one to report."""
+        narrowed = indices_in_32_bits(node)
+        core = narrowed.inputs[0] if narrowed and host_conversion(narrowed) else narrowed
+        return self.check(core) if core and core.inputs else None
 
     def check_laid_out(self, node: Node) -> Refusal | None:
         try:
