@@ -139,7 +139,7 @@ def test_a_dynamic_batch_stays_dynamic(name):
 def test_graph_size_does_not_grow_with_the_image(op):
     def size(side):
         x = build.placeholder("x", TensorType((1, 4, side, side), FLOAT32))
-        limits = replace(LIMITS["tight"], max_size=8192, max_area=1 << 26)
+        limits = replace(LIMITS["tight"], max_size=8192, max_area=1 << 26, max_length=1 << 16)
         return len(lowered(Graph((x,), (Node(op, [x]),)), limits).graph.operations)
 
     assert size(61) == size(1861)

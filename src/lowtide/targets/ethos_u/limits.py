@@ -34,11 +34,18 @@ def _resizes(tensor: Tensor) -> bool:
     return min(x.shape[1:3]) > 1 and any(np.array_equal(np.asarray(scale), [2 * f, 2, 2 * f, 2]) for f in factors)
 
 
+def _stride_refusals(tensor: Tensor) -> Iterator[Refusal]:
+    if (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
+        yield Refusal(f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller one")
+
+
 def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
     if kernel_of(tensor) and tensor.inputs[1].data is None:
         yield Refusal("a convolution's weights are constants", "make them a parameter of the model")
     if tensor.operator == "CONV2D" and (channels := tensor.inputs[0].shape[3]) > MAX_AXIS:
         yield Refusal(f"a layer has at most {MAX_AXIS} inputs, and this one has {channels}", "pool before it")
+    if tensor.operator == "CONV2D":
+        yield from _stride_refusals(tensor)
     if tensor.operator == "CONV3D":
         yield Refusal("a convolution has 2 spatial axes, and this one has 3", "convolve frame by frame")
     if tensor.operator == "RESIZE" and not _resizes(tensor):
@@ -48,10 +55,7 @@ def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
 def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
     (height, width), weight = kernel_of(tensor), tensor.inputs[1].data
     assert weight is not None
-    if (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
-        yield Refusal(
-            f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller stride"
-        )
+    yield from _stride_refusals(tensor)
     if height > MAX_KERNEL_HEIGHT or height * width > MAX_KERNEL_AREA:
         limit = f"a kernel has at most {MAX_KERNEL_HEIGHT} rows and {MAX_KERNEL_AREA} cells"
         yield Refusal(f"{limit}, and this one is {height}x{width}", "use a smaller kernel")
@@ -94,10 +98,9 @@ def _layout(node: Node) -> ops.Order | None:
     return channels_last(node)
 
 
-_POOL_LIMITS = replace(POOL_LIMITS, max_length=MAX_AXIS)
-_U55_POOL_LIMITS = replace(
-    _POOL_LIMITS, max_size=256, max_area=1 << 16, max_stride=MAX_STRIDE, max_padded_average=8, batched_average=False
-)
+# Given a longer stride, Vela writes a command for each output pixel, on an Ethos-U85 too.
+_POOL_LIMITS = replace(POOL_LIMITS, max_stride=MAX_STRIDE, max_length=MAX_AXIS)
+_U55_POOL_LIMITS = replace(_POOL_LIMITS, max_size=256, max_area=1 << 16, max_padded_average=8, batched_average=False)
 
 U85 = Support(
     "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
