@@ -57,6 +57,7 @@ def test_seed(flow, request):
     import zlib
     assert torch.initial_seed() == zlib.crc32(request.node.nodeid.encode(), 7)
 """
-    text = run_pytest(source, "--flow", "xnnpack", "--no-rewrites", "--lowtide-seed", "7", "-n", "1")
+    options = ["--flow=xnnpack", "--flow-dtype=float32", "--flow-dtype=float16", "--no-rewrites", "--lowtide-seed=7"]
+    text = run_pytest(source, *options, "-n", "1")
     assert "1 failed, 3 passed" in text
     assert "FAILED test_user.py::Pools::test_needs_a_rewrite[xnnpack:float]" in text

@@ -178,6 +178,17 @@ def test_pipelines(pipeline, options, flow):
     assert built.has_stage("run_method_and_compare_outputs")
 
 
+def test_a_pipelines_quantizer_and_thresholds():
+    def pipeline():
+        return presets.TosaPipelineINT(nn.AvgPool2d(2), (torch.randn(1, 2, 6, 6),), [], frobenius_threshold=1e-3)
+
+    with pytest.raises(AssertionError, match="the error's norm"):
+        pipeline().run()
+    wide = pipeline()
+    wide.quantizer.set_global(presets.get_symmetric_a16w8_quantization_config())
+    wide.run()
+
+
 def test_a_pipeline_that_expects_a_refusal_fails_when_there_is_none():
     pipeline = presets.OpNotSupportedPipeline(nn.AvgPool2d(2), (torch.randn(1, 2, 6, 6),), {"aten.avg_pool2d": 1})
     with pytest.raises(AssertionError, match="expected 1"):

@@ -32,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     SESSION.rewrites = not config.getoption("--no-rewrites")
+    SESSION.dtypes = config.getoption("--flow-dtype")
     SESSION.seed = config.getoption("--lowtide-seed")
     try:
         flows = [Flow.parse(text) for text in dict.fromkeys(config.getoption("--flow") or ())]
@@ -46,7 +47,7 @@ def pytest_configure(config: pytest.Config) -> None:
             SESSION.reseed()
             return request.param
 
-        @pytest.fixture(params=config.getoption("--flow-dtype") or ["float32", "float16"])
+        @pytest.fixture(params=SESSION.dtypes or ["float32", "float16"])
         def dtype(self, request: pytest.FixtureRequest) -> Any:
             """Each floating-point dtype of PyTorch's that a model should be tested in."""
             import torch

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 @dataclass
 class Session:
     rewrites: bool = True
+    dtypes: list[str] | None = None  # those that the command line names
     seed: int | None = None  # None outside pytest, where the random state is the caller's
     place: str = ""  # the test that is running, or the file that is being collected
 

@@ -245,11 +245,14 @@ class Tester:
             raise AssertionError("\n".join([f"after {self.stage}, the graph has {present}", *wrong, *reasons]))
         return self
 
+    def _outputs(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The program's, and PyTorch's."""
+        with self._evaluating() as module:
+            return self._subject.run(self._model.run, arrays), run_pytorch(self.exported, arrays, module)
+
     def _problems(self, arrays: Sequence[np.ndarray], tolerance: Tolerance, reference: str) -> Iterator[str]:
         subject = self._subject
-        actual = subject.run(self._model.run, arrays)
-        with self._evaluating() as module:
-            exact = run_pytorch(self.exported, arrays, module)
+        actual, exact = self._outputs(arrays)
         if len(actual) != len(exact):
             yield f"it has {len(actual)} outputs, and PyTorch {len(exact)}"
             return

@@ -10,6 +10,8 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from lowtide.errors import LowtideError
+from lowtide.frontend.quiet import first_line
 from lowtide.frontend.tensors import to_numpy, to_torch
 
 
@@ -25,5 +27,9 @@ def run_pytorch(exported: Any, arrays: Sequence[np.ndarray], module: Any = None)
     specs = (spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
     leaves = [spec.value if hasattr(spec, "value") else next(tensors) for spec in specs]
     args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
-    with torch.no_grad():
-        return tensors_of((exported.module(check_guards=False) if module is None else module)(*args, **kwargs))
+    module = exported.module(check_guards=False) if module is None else module
+    try:
+        with torch.no_grad():
+            return tensors_of(module(*args, **kwargs))
+    except (RuntimeError, IndexError) as error:
+        raise LowtideError(f"there is nothing to compare with, since PyTorch fails: {first_line(error)}") from error

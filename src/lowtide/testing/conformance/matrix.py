@@ -79,7 +79,7 @@ class Matrix:
             for status, meaning in MEANINGS.items()
         )
         failures = "".join(
-            f"<details open><summary>{escape(f'{outcome.trial.flow}: {outcome.trial.case}')}</summary>"
+            f"<details><summary>{escape(f'{outcome.trial.flow}: {outcome.trial.case}')}</summary>"
             f"<pre>{escape(outcome.detail)}</pre><pre>{escape(outcome.trial.as_test())}</pre></details>"
             for outcome in self.minimal
         )

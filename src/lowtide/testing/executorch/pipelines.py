@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 from lowtide.errors import HarnessError
 from lowtide.quantize import Quantization
 from lowtide.testing.executorch import common
-from lowtide.testing.executorch.arguments import refuse
+from lowtide.testing.executorch.arguments import refuse_unknown
 from lowtide.testing.executorch.common import CompileSpec
-from lowtide.testing.executorch.testers import ArmTester, Quantize
+from lowtide.testing.executorch.quantizers import QuantizationConfig, Quantize
+from lowtide.testing.executorch.testers import ArmTester
 from lowtide.testing.operators import DELEGATE_CALL
 
 Inputs = TypeVar("Inputs")
@@ -86,7 +87,8 @@ class _Pipeline(Generic[Inputs]):
 
     def _quantize(self, symmetric: bool = False, per_channel: bool = True) -> None:
         options = Quantization(per_channel=per_channel, symmetric=symmetric)
-        self.add_stage(self.tester.quantize, Quantize(quantization_config=options), pos=0)
+        self.quantizer = Quantize(quantization_config=QuantizationConfig(options=options))
+        self.add_stage(self.tester.quantize, self.quantizer, pos=0)
         self._stages.insert(1, _Stage("check.quant_nodes", self._check_quantized, (), {}))
         lowering = "partition" if self.has_stage("partition") else "to_edge_transform_and_lower"
         self.add_stage_after(lowering, self.tester.check_not, [_QUANTIZATION], suffix="quant_nodes")
@@ -103,10 +105,6 @@ class _Pipeline(Generic[Inputs]):
 
 def _tosa(version: str | None, profile: str, extensions: Sequence[str] | None) -> str:
     return "+".join([f"TOSA-{version or '1.0'}", profile, *(extensions or ())])
-
-
-def _refuse_unknown(options: Mapping[str, Any]) -> None:
-    refuse(**dict.fromkeys(options, True))
 
 
 class TosaPipelineFP(_Pipeline[Inputs]):
@@ -128,7 +126,7 @@ class TosaPipelineFP(_Pipeline[Inputs]):
         tosa_extensions: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        _refuse_unknown(options)
+        refuse_unknown(options)
         spec = common.get_tosa_compile_spec(_tosa(tosa_version, "FP", tosa_extensions), custom_path)
         super().__init__(module, test_data, spec, aten_op, exir_op, use_to_edge_transform_and_lower, dynamic_shapes)
         self.add_stage_after("export", self.tester.check_not, [_QUANTIZATION], suffix="quant_nodes")
@@ -151,16 +149,20 @@ class TosaPipelineINT(_Pipeline[Inputs]):
         atol: float | None = None,
         rtol: float | None = None,
         qtol: float = 1,
+        frobenius_threshold: float | None = None,
+        cosine_threshold: float | None = None,
         dynamic_shapes: Any = None,
         tosa_version: str | None = "1.0",
         tosa_extensions: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        _refuse_unknown(options)
+        refuse_unknown(options)
         spec = common.get_tosa_compile_spec(_tosa(tosa_version, "INT", tosa_extensions), custom_path)
         super().__init__(module, test_data, spec, aten_op, exir_op, use_to_edge_transform_and_lower, dynamic_shapes)
         self._quantize(symmetric_io_quantization, per_channel_quantization)
         self._compare(run_on_tosa_ref_model, atol, rtol, qtol)
+        if frobenius_threshold is not None or cosine_threshold is not None:
+            self.add_stage(self.tester.check_similarity, frobenius_threshold, cosine_threshold)
 
 
 class _EthosUPipeline(_Pipeline[Inputs]):
@@ -186,7 +188,7 @@ class _EthosUPipeline(_Pipeline[Inputs]):
         qtol: float = 1,
         **options: Any,
     ) -> None:
-        _refuse_unknown(options)
+        refuse_unknown(options)
         spec = type(self).get_spec(custom_path=custom_path)
         spec = replace(spec, precision="a16w8" if a16w8_quantization else "int8")
         super().__init__(module, test_data, spec, aten_ops, exir_ops, use_to_edge_transform_and_lower)
@@ -231,7 +233,7 @@ class VgfPipeline(_Pipeline[Inputs]):
         n_expected_delegates: int = 1,
         **options: Any,
     ) -> None:
-        _refuse_unknown(options)
+        refuse_unknown(options)
         tosa_spec = tosa_spec or "+".join([tosa_version or "TOSA-1.0+FP+INT", *(tosa_extensions or ())])
         spec = common.get_vgf_compile_spec(tosa_spec, vgf_compiler_flags, custom_path)
         super().__init__(module, test_data, spec, aten_op, exir_op, use_to_edge_transform_and_lower, dynamic_shapes)
@@ -257,7 +259,7 @@ class OpNotSupportedPipeline(_Pipeline[Inputs]):
         tosa_extensions: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        _refuse_unknown(options)
+        refuse_unknown(options)
         extensions = [*(tosa_extensions or ()), *(["u55"] if u55_subset else [])]
         spec = common.get_tosa_compile_spec(_tosa(tosa_version, "INT" if quantize else "FP", extensions), custom_path)
         super().__init__(module, test_data, spec, None, None)

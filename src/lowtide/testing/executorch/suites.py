@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import unittest
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lowtide.errors import HarnessError
+import pytest
+import torch
+
 from lowtide.testing.flows import Flow
 from lowtide.testing.operators import DELEGATE_CALL
+from lowtide.testing.session import SESSION
 from lowtide.testing.tester import Tester
 
 Test = TypeVar("Test", bound=Callable[..., Any])
@@ -46,7 +48,6 @@ def operator_test(cls: Any) -> Any:
 
 
 def dtype_test(test: Test) -> Test:
-    """The test runs for each value of the `dtype` fixture."""
-    if "dtype" not in inspect.signature(test).parameters:
-        raise HarnessError(f"{test.__name__} is a dtype test, so it must take `dtype`")
-    return test
+    """The test runs for each `--flow-dtype`. Ported tests expect only float32 by default."""
+    names = SESSION.dtypes or ["float32"]
+    return pytest.mark.parametrize("dtype", [getattr(torch, name) for name in names], ids=names)(test)

@@ -6,28 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from lowtide.errors import HarnessError
-from lowtide.quantize import Quantization
 from lowtide.testing import tester
-from lowtide.testing.executorch.arguments import refuse
+from lowtide.testing.executorch.arguments import refuse, refuse_unknown
 from lowtide.testing.executorch.common import CompileSpec
-
-
-@dataclass(frozen=True)
-class Quantize:
-    """The stage's options. `quantization_config` is a `lowtide.Quantization`."""
-
-    quantizer: Any = None
-    quantization_config: Any = None
-    calibrate: bool = True
-    calibration_samples: Any = None
-    is_qat: bool = False
-
-    def __post_init__(self) -> None:
-        is_foreign = not isinstance(self.quantization_config, Quantization | None)
-        refuse(
-            quantizer=self.quantizer, quantization_config=is_foreign, calibrate=not self.calibrate, is_qat=self.is_qat
-        )
+from lowtide.testing.executorch.quantizers import Quantize
 
 
 @dataclass(frozen=True)
@@ -36,14 +21,16 @@ class Export:
 
 
 class _Preset(tester.Tester):
-    """ExecuTorch's stages take an object that configures its own passes. Only the two above mean anything here."""
+    """ExecuTorch's stages take an object that configures its own passes. Only `Quantize` and `Export` mean anything."""
 
     least_tolerance = 1e-3
 
     def quantize(self, quantize_stage: Quantize | None = None) -> Self:  # type: ignore[override]
         refuse(quantize_stage=not isinstance(quantize_stage, Quantize | None))
         stage = quantize_stage or Quantize()
-        return super().quantize(stage.calibration_samples, stage.quantization_config)
+        if self.precision != "float":
+            self.precision = stage.config.precision or self.precision
+        return super().quantize(stage.calibration_samples, stage.config.options)
 
     def export(self, export_stage: Export | None = None) -> Self:
         refuse(export_stage=not isinstance(export_stage, Export | None))
@@ -86,7 +73,8 @@ class _Preset(tester.Tester):
         qtol: float = 1,
         **options: Any,
     ) -> Self:
-        refuse(stage=stage, **dict.fromkeys(options, True))
+        refuse(stage=stage)
+        refuse_unknown(options)
         return super().run_method_and_compare_outputs(inputs=inputs, num_runs=num_runs, atol=atol, rtol=rtol, qtol=qtol)
 
 
@@ -115,3 +103,14 @@ class ArmTester(_Preset):
         super().__init__(
             model, example_inputs, target, precision, dynamic_shapes=dynamic_shapes, **compile_spec.options
         )
+
+    def check_similarity(self, frobenius_threshold: float | None, cosine_threshold: float | None) -> Self:
+        """Against the float model: the error's norm over the result's, and the cosine between the two results."""
+        for pair in zip(*self._outputs(self._examples), strict=True):
+            actual, exact = (values.astype(np.float64).ravel() for values in pair)
+            size, error = np.linalg.norm(exact), np.linalg.norm(actual - exact)
+            if frobenius_threshold is not None and not error <= frobenius_threshold * size:
+                raise AssertionError(f"the error's norm is {error:.3g}, over {frobenius_threshold} of {size:.3g}")
+            if cosine_threshold is not None and not actual @ exact >= cosine_threshold * size * np.linalg.norm(actual):
+                raise AssertionError(f"the cosine with the float result is below {cosine_threshold}")
+        return self
