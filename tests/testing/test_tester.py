@@ -39,6 +39,7 @@ def test_dtypes(dtype):
     [
         "aten.avg_pool2d",
         "aten::avg_pool2d",
+        "avg_pool2d.default",
         "torch.ops.aten.avg_pool2d.default",
         f"{EDGE}aten_avg_pool2d_default",
         f"{EDGE}aten_avg_pool2d",
@@ -69,7 +70,7 @@ def test_quantization_shows_until_it_is_delegated():
 
 @pytest.mark.parametrize(
     "name",
-    ["aten.avg_pol2d", "aten.avg_pool2d.defualt", f"{EDGE}aten_avg_pool_default", "torch.ops.quantised", "avg_pool2d",
+    ["aten.avg_pol2d", "aten.avg_pool2d.defualt", f"{EDGE}aten_avg_pool_default", "torch.ops.quantised", "pool2d",
      "torch.ops.higher_order.executorch_call_delegates", "aten.name", "", None],
 )  # fmt: skip
 def test_a_mistyped_name_is_an_error(name):

@@ -44,7 +44,7 @@ def parse_name(name: Any) -> Name:
     path = text.replace("::", ".")
     for prefix in ("torch.ops.", *_EDGE_PREFIXES):
         path = path.removeprefix(prefix)
-    for candidate in _dotted(path) if is_edge and "." not in path else [path]:
+    for candidate in _dotted(path) if is_edge and "." not in path else [path, f"aten.{path}"]:
         for alias, meaning in _ALIASES.items():
             if candidate in (alias, f"{alias}.default"):
                 return Name(meaning, is_edge)
