@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowtide.errors import VendorError
-from lowtide.ir.types import TensorType
+from lowtide.ir.types import BFLOAT16, TensorType
 from lowtide.runtime.arm import worker
 from lowtide.runtime.delegate import Delegate, Runner
 
@@ -28,6 +28,7 @@ def open_tosa(tosa: bytes, outputs: Sequence[TensorType]) -> Runner:
 def _run(tosa: bytes, arrays: Sequence[np.ndarray], outputs: Sequence[TensorType]) -> list[np.ndarray]:
     import tosa_reference_model as model
 
+    arrays = [x.view(np.uint16) if x.dtype == BFLOAT16 else x for x in arrays]  # a buffer has no bfloat16
     results, status = model.run(
         tosa, [x if 0 < x.ndim <= _MAX_RANK else x.ravel() for x in arrays], tosa_level="EIGHTK"
     )
