@@ -1,0 +1,130 @@
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.arm import U55
+from support.oracle import graph_of
+from torch import nn
+
+import lowtide
+from lowtide import compiler
+from lowtide.errors import FormatError, UnsupportedError, VendorError
+from lowtide.formats import pte, vela
+from lowtide.ir.signature import Signature
+from lowtide.runtime.arm import worker
+from lowtide.runtime.arm.ethos_u import StandInWarning
+from lowtide.targets import get_target
+from lowtide.targets.placement import place
+
+X = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(scope="module")
+def exported():
+    torch.manual_seed(0)
+    return torch.export.export(nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2)).eval(), (X,))
+
+
+def for_npu(exported, **options):
+    return lowtide.compile(exported, target=U55, calibration=[(X,)], **options)
+
+
+def payload_of(program):
+    (call,) = (call for call in pte.read_program(memoryview(program.to_bytes())).calls if hasattr(call, "backend"))
+    return bytes(call.data)
+
+
+def test_the_payload_is_what_executorch_packs_from_the_same_tosa(exported, tmp_path):
+    from executorch.backends.arm.arm_vela import vela_compile
+
+    program = for_npu(exported, intermediates=tmp_path)
+    flags = [f"--accelerator-config={U55}", "--config=Arm/vela.ini", "--output-format=raw"]
+    flags += ["--system-config=Ethos_U55_High_End_Embedded", "--memory-mode=Shared_Sram"]
+    assert payload_of(program) == vela_compile((tmp_path / "partition0.tosa").read_bytes(), flags).processed_bytes
+
+
+def test_a_damaged_payload_is_a_format_error(exported):
+    payload = payload_of(for_npu(exported))
+    stream = vela.read_stream(memoryview(payload))
+    assert [tensor.nbytes for tensor in stream.inputs + stream.outputs] == [3 * 8 * 8, 16 * 3 * 3]
+    assert vela.write_stream(stream) == payload
+    for length in range(0, len(payload), 7):
+        with pytest.raises(FormatError):
+            vela.read_stream(memoryview(payload[:length]))
+
+
+def test_results_say_that_they_come_from_the_tosa(exported):
+    program = for_npu(exported)
+    assert "TOSA that Vela was given" in str(program.report)
+    with pytest.warns(StandInWarning, match="TOSA that Vela was given"):
+        np.testing.assert_allclose(program(X), exported.module()(X).detach(), atol=0.05)
+    with pytest.raises(UnsupportedError, match="runs only on the NPU"):
+        lowtide.load(program.to_bytes())(X)
+
+
+def test_options_reach_vela(exported):
+    shared, dedicated = (
+        lowtide.compile(exported, target="ethos-u65-256", calibration=[(X,)], memory_mode=mode).report.to_dict()[
+            "estimates"
+        ]
+        for mode in ("Sram_Only", "Dedicated_Sram_384KB")
+    )
+    assert min(shared.values()) > 0
+    assert shared["cycles"] < dedicated["cycles"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory_mode": "Shared"}, "no memory_mode 'Shared': choose from Sram_Only"),
+        ({"system_config": "Fast"}, "no system_config 'Fast'"),
+        ({"config": "absent.ini"}, "cannot read the Vela configuration"),
+        ({"optimise": "speed"}, "'Performance' or 'Size'"),
+        ({"arena_cache_size": -1}, "number of bytes"),
+        ({"intermediates": True}, "path of a folder"),
+    ],
+)
+def test_a_bad_option_names_the_choices(options, message):
+    with pytest.raises(lowtide.LowtideError, match=message):
+        get_target(U55, **options)
+
+
+@pytest.mark.parametrize(("target", "ending"), [("tosa", ".tosa"), (U55, "_vela.npz"), ("vgf", ".vgf")])
+@pytest.mark.filterwarnings("ignore::lowtide.runtime.arm.ethos_u.StandInWarning")
+def test_tools_are_silent_repeatable_and_take_any_path(exported, tmp_path, monkeypatch, capfd, target, ending):
+    folder = tmp_path / "a földer"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    options = {"target": target, "precision": "int8", "calibration": [(X,)]}
+    program = lowtide.compile(exported, intermediates=folder / "kept files", **options)
+    np.testing.assert_allclose(program(X), exported.module()(X).detach(), atol=0.05)
+    assert program.to_bytes() == lowtide.compile(exported, **options).to_bytes()
+    assert (folder / "kept files" / f"partition0{ending}").stat().st_size
+    assert [path.name for path in folder.iterdir()] == ["kept files"]
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_failure_in_vela_names_the_layer():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=3), nn.Conv2d(4, 4, 1)).eval()
+    unchecked = replace(get_target(U55), check=get_target("tosa", "int8").check)
+    graph = compiler.quantize_model(graph_of(model, (X,)), unchecked, "int8", [(X,)])
+    with pytest.raises(VendorError, match=r"(?s)Vela failed.*first fails on aten.upsample_nearest2d.vec in 1 "):
+        compiler.emit(place(graph, unchecked), Signature.flat(["x"], 1), "int8")
+
+
+def test_a_crash_is_an_error_and_the_next_call_works():
+    with pytest.raises(VendorError, match=r"A tool crashed \(Aborted\)"):
+        worker.call("A tool", os.abort)
+    assert worker.call("A tool", os.getppid) == os.getpid()
+
+
+def test_threads_share_a_tosa_program(exported):
+    program = lowtide.load(lowtide.compile(exported, target="tosa").to_bytes())
+    inputs = [X * factor for factor in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        for x, y in zip(inputs, pool.map(program, inputs), strict=True):
+            np.testing.assert_allclose(y, exported.module()(x).detach(), atol=1e-5)
