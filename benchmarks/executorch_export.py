@@ -22,7 +22,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _backend(target: str) -> tuple[Any, Any]:
+def _backend(target: str, intermediates: str | None = None) -> tuple[Any, Any]:
     """The partitioner and the int8 quantizer."""
     if target == "xnnpack":
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -38,7 +38,7 @@ def _backend(target: str) -> tuple[Any, Any]:
     from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
 
-    spec = EthosUCompileSpec(target)
+    spec = EthosUCompileSpec(target).dump_intermediate_artifacts_to(intermediates)
     return EthosUPartitioner(spec), EthosUQuantizer(spec).set_global(get_symmetric_quantization_config())
 
 
@@ -60,13 +60,16 @@ def quantize_with_executorch(exported: Any, calibration: Iterable[tuple[Any, ...
 
 
 def export_with_executorch(
-    exported: Any, target: str = "xnnpack", calibration: Iterable[tuple[Any, ...]] | None = None
+    exported: Any,
+    target: str = "xnnpack",
+    calibration: Iterable[tuple[Any, ...]] | None = None,
+    intermediates: str | None = None,
 ) -> bytes:
-    """In float, or in int8 if there is calibration data."""
+    """In float, or in int8 if there is calibration data. Vela's files are kept in the folder `intermediates`."""
     with _quiet():
         from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
-        partitioner, quantizer = _backend(target)
+        partitioner, quantizer = _backend(target, intermediates)
         if calibration is not None:
             exported = _quantized(exported, quantizer, calibration)
         config = EdgeCompileConfig(_check_ir_validity=False)
