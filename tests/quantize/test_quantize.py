@@ -153,6 +153,17 @@ def test_an_output_that_is_an_input_is_copied_in_integers():
     assert [node.dtype for node in quantized(nn.MaxPool2d(1), images(1)).operations] == [INT8, INT8, FLOAT32]
 
 
+def test_a_product_gives_floats_to_a_float_reader_where_the_target_can():
+    model, inputs = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)), (torch.randn(5, 8),)
+    graph = quantized(model, [inputs], constraints=Constraints(float_results=True))
+    layers = [node for node in graph.operations if node.op == ops.Linear()]
+    assert [(node.inputs[0].dtype, node.inputs[1].dtype, node.dtype) for node in layers] == [
+        (INT8, INT8, FLOAT32),
+        (INT8, INT8, INT8),
+    ]
+    assert quality(graph, model, inputs) > 35
+
+
 def test_padding_with_minus_infinity_before_a_max_pool():
     model = Function(lambda x: nn.functional.max_pool2d(nn.functional.pad(x, (0, 1, 0, 1), value=-torch.inf), 3))
     batches = images(1)

@@ -8,7 +8,7 @@ from lowtide.ir import Graph, Node, Quant, TensorType, build, ops, originating
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.covariance import Covariance
 from lowtide.quantize.options import Scheme
-from lowtide.quantize.regions import Range, has_constant_weights, is_float_cast, real_operands
+from lowtide.quantize.regions import PRODUCTS, Range, has_constant_weights, is_float_cast, real_operands
 from lowtide.quantize.scales import Scales, quant_for
 from lowtide.quantize.weights import quantize_weights
 
@@ -18,13 +18,20 @@ def convert(
 ) -> Graph:
     converter = _Converter(graph, scales, scheme)
     inputs = tuple(map(converter.add_input, graph.inputs))
+    outputs = {_before_cast(node) for node in graph.outputs}
     for node in graph.operations:
         with originating(node.origin):
             if node in integer:
-                converter.add_integer(node, covariances.get(node))
+                is_read_as_float = node not in outputs and not any(user in integer for user in graph.users[node])
+                gives_float = scheme.constraints.float_results and isinstance(node.op, PRODUCTS) and is_read_as_float
+                converter.add_integer(node, covariances.get(node), gives_float)
             else:
                 converter.add_float(node)
     return Graph(inputs, tuple(map(converter.output, graph.outputs)))
+
+
+def _before_cast(node: Node) -> Node:
+    return node.inputs[0] if is_float_cast(node) else node
 
 
 class _Converter:
@@ -52,7 +59,7 @@ class _Converter:
     def add_float(self, node: Node) -> None:
         self.made[node] = node.with_inputs([self._real(source) for source in node.inputs])
 
-    def add_integer(self, node: Node, covariance: Covariance | None) -> None:
+    def add_integer(self, node: Node, covariance: Covariance | None, gives_float: bool) -> None:
         quant = self.scales.quants.get(node)
         shared = quant if node in self.scales.sharing else None
         operands = {source: self._quantized(source, shared) for source in real_operands(node)}
@@ -63,11 +70,11 @@ class _Converter:
         is_free = isinstance(node.op, ops.Clamp) and shared and shared.saturates_at(node.op.low, node.op.high)
         # A clamp of an input stays, or a model that is nothing else would leave its delegate empty.
         is_free = is_free and not isinstance(inputs[0].op, ops.Cast | ops.Input)
-        self.made[node] = inputs[0] if is_free else Node(node.op, inputs, quant)
+        self.made[node] = inputs[0] if is_free else Node(node.op, inputs, None if gives_float else quant)
 
     def output(self, node: Node) -> Node:
         order = self.scheme.options.boundary_order(node.rank)
-        source = node.inputs[0] if is_float_cast(node) else node
+        source = _before_cast(node)
         result = self.made.get(source, source)
         if not result.quant:
             return build.transpose(self._real(node), order)

@@ -59,6 +59,7 @@ class Constraints:
     integer_only: bool = False  # there is no float unit: quantize all that can be, whatever `keeps_float` says
     keeps_float: Callable[[Node], bool] = is_delicate
     rules: tuple[Rule, ...] = ()  # run before calibration, so that the tensors that they add are measured
+    float_results: bool = False  # a product of integers can give floats, where only floats are read
     weight_limit: int = 127
 
 

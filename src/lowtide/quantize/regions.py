@@ -114,12 +114,12 @@ def integer_nodes(graph: Graph, ranges: Mapping[Node, Range], kept: set[Node], c
 
 
 def _magnified(graph: Graph) -> set[Node]:
-    """The nodes that lead only to a root or a logarithm, which magnifies the rounding of small values: norms' sums."""
+    """The nodes that lead only to a root, a logarithm or a normalization, which magnify small values' rounding."""
     magnified: set[Node] = set()
 
     def magnifies(user: Node) -> bool:
         is_steep = isinstance(user.op, ops.Unary | ops.Binary) and user.op.function in ("sqrt", "rsqrt", "pow", "log")
-        return is_steep or user in magnified
+        return is_steep or isinstance(user.op, ops.Normalize) or user in magnified
 
     for node in reversed(graph.operations):
         if graph.users[node] and all(map(magnifies, graph.users[node])) and not isinstance(node.op, PRODUCTS):

@@ -8,6 +8,7 @@ from lowtide.ir.serialize import encode_graph
 from lowtide.ir.types import FLOAT64
 from lowtide.passes.simplify import nest_concats
 from lowtide.runtime.delegate import CPU_BACKEND
+from lowtide.quantize.options import Constraints
 from lowtide.targets.base import Payload, Refusal, Target
 from lowtide.targets.portable.foreign import STOCK_KERNELS
 
@@ -28,4 +29,5 @@ def emit(graph: Graph, number: int) -> Payload:
 
 
 def target(name: str, precision: str) -> Target:
-    return Target(name, check, emit, dynamic=True, falls_back=False, prepare=nest_concats)
+    constraints = Constraints(float_results=True)
+    return Target(name, check, emit, constraints=constraints, dynamic=True, falls_back=False, prepare=nest_concats)
