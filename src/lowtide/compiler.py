@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +17,10 @@ from lowtide.ir.signature import Signature
 from lowtide.passes.simplify import simplify
 from lowtide.program import Program
 from lowtide.quantize import Quantization, Runner, Scheme, is_quantized, quantize
-from lowtide.report.describe import describe
 from lowtide.runtime.manifest import write_manifest
 from lowtide.targets import choose_precision, get_target
-from lowtide.targets.base import Target
+from lowtide.targets.base import Payload, Target
+from lowtide.targets.describe import describe
 from lowtide.targets.placement import Placement, place
 from lowtide.targets.portable.kernels import call_kernels
 from lowtide.targets.portable.plan import Plan
@@ -49,9 +51,22 @@ def compile(
     chosen = get_target(target, precision, **options)
     check_shapes(graph, chosen)
     graph = quantize_model(graph, chosen, precision, calibration, quantization)
-    emitted = emit(place(graph, chosen, rewrites), signature, precision)
-    del graph  # so that its weights are not held beside both the payloads and the file
-    return serialize(emitted)
+    with _collector_paused():
+        emitted = emit(place(graph, chosen, rewrites), signature, precision)
+        del graph  # so that its weights are not held beside both the payloads and the file
+        return serialize(emitted)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Graphs have no cycles to collect, and one full pass over torch's heap takes longer than lowering does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def require_torch() -> None:
@@ -67,6 +82,7 @@ def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, e
     return capture(model, example_inputs, dynamic_shapes, example_kwargs)
 
 
+@_collector_paused()
 def import_model(exported: Any) -> tuple[Graph, Signature]:
     from lowtide.frontend import import_program
 
@@ -128,7 +144,7 @@ def emit(placement: Placement, signature: Signature, precision: str) -> Emitted:
     plan = Plan()
     for node in placement.graph.inputs:
         plan.add_input(node)
-    payloads = []
+    payloads: list[Payload] = []
     for part in placement.partitions:
         if part.delegated and placement.target.emit:
             payloads.append(placement.target.emit(part.graph, len(payloads)))

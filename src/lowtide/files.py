@@ -9,10 +9,12 @@ from pathlib import Path
 from lowtide.errors import LowtideError
 
 
-def write_atomically(path: str | os.PathLike[str], *parts: bytes | bytearray | memoryview, durable: bool = True) -> None:
+def write_atomically(
+    path: str | os.PathLike[str], *parts: bytes | bytearray | memoryview, durable: bool = True
+) -> None:
     """Write beside `path`, then rename. A link is followed, and a device or pipe is written to as it is.
 
-    Unless `durable`, a power cut may leave the new file incomplete.
+    Unless `durable`, a power cut may cost the earlier file too.
     """
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
@@ -24,7 +26,7 @@ def write_atomically(path: str | os.PathLike[str], *parts: bytes | bytearray | m
             with partial.open("xb") as file:
                 file.writelines(parts)
                 file.flush()
-                if durable:
+                if durable and final.exists():
                     os.fsync(file.fileno())
             partial.replace(final)
         finally:

@@ -15,6 +15,9 @@ from torch import nn
 import lowtide
 from lowtide.errors import FormatError
 from lowtide.formats import container, flat
+from lowtide.ir import Graph, TensorType, build
+from lowtide.ir.dims import Symbol
+from lowtide.ir.serialize import decode_graph, encode_graph
 from lowtide.runtime.model import read_report
 
 X = np.ones((1, 2, 4, 4), np.float32)
@@ -78,6 +81,16 @@ def test_damage_behind_a_valid_checksum_is_refused_or_harmless(target, count):
                 for actual, wanted in zip(lowtide.load(damaged).run(X), expected, strict=True):
                     np.testing.assert_array_equal(actual, wanted)
     assert count / 20 < read < count * 0.7
+
+
+@pytest.mark.parametrize(("steps", "grow"), [(40, lambda size: (size + size) // 3 + 7), (300, lambda size: size + 1)])
+def test_a_dynamic_size_that_unfolds_without_end_is_refused(steps, grow):
+    size = Symbol("n", 1, 1 << 30)
+    for _ in range(steps):
+        size = grow(size)
+    x = build.placeholder("x", TensorType((size,), np.dtype(np.int8)))
+    with pytest.raises(FormatError, match="dynamic size has at most"):
+        decode_graph(encode_graph(Graph((x,), (x,))))
 
 
 def test_a_flatbuffer_that_unfolds_without_end_is_refused():

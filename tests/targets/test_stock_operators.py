@@ -11,7 +11,7 @@ from torch import nn
 
 import lowtide
 from lowtide import compiler
-from lowtide.errors import UnsupportedError
+from lowtide.errors import InputError, UnsupportedError
 from lowtide.ir.evaluate import evaluate
 from lowtide.quantize import Quantization, Scheme, quantize
 from lowtide.targets import get_target
@@ -69,6 +69,15 @@ def test_operators_outside_the_ir_run_as_stock_kernels():
         assert_results_match(run_on_stock_runtime(program, (x,)), pytorch_results(function, (x,)))
         called.update(program.report.to_dict()["host_kernels"])
     assert {f"aten::{kernel.name}" for kernel in STOCK_KERNELS.values()} - called == set()
+
+
+@pytest.mark.parametrize("target", ["portable", "xnnpack"])
+def test_an_index_out_of_range_is_an_error_that_leaves_the_program_usable(target):
+    model, indices = nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2)).eval(), torch.tensor([1, 3])
+    program = lowtide.compile(nn.Sequential(Function(torch.abs), model).eval(), (indices,), target)
+    with pytest.raises(InputError, match="out of range"):
+        program(indices + 1)
+    assert_results_match(program.run(indices), pytorch_results(model, (indices,)))
 
 
 class Interrupted(nn.Module):

@@ -262,6 +262,8 @@ def _read_call(entry: Any, plan: flat.Record, segments: Sequence[memoryview]) ->
 
 
 def _check_references(program: Program) -> None:
+    ends = (value.offset + value.nbytes for value in program.values if isinstance(value, Tensor))
+    _require(program.arena_bytes <= max(ends, default=0) + 4096, "its arena is larger than its tensors need")
     for index in (*program.inputs, *program.outputs):
         _require(program.tensor(index).data is None, "an input or output is a constant")
     for value in program.values:

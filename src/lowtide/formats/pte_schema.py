@@ -5,7 +5,7 @@ import numpy as np
 
 from lowtide.formats.flat import BOOL, F64, I8, I32, I64, U8, U32, U64, Table, Union, Vector
 
-SCALAR_TYPES = {
+SCALAR_TYPES: dict[np.dtype, int] = {
     np.dtype(np.uint8): 0,
     np.dtype(np.int8): 1,
     np.dtype(np.int16): 2,

@@ -33,6 +33,7 @@ class Symbolic:
     """A dimension that is known only when the program is called."""
 
     samples: np.ndarray
+    depth = terms = 1  # of the expression, written out
 
     __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
@@ -66,6 +67,9 @@ class Symbol(Symbolic):
 class Expression(Symbolic):
     def __init__(self, operation: str, left: Dim, right: Dim, samples: np.ndarray) -> None:
         self.operation, self.left, self.right, self.samples = operation, left, right, samples
+        parts = [part for part in (left, right) if isinstance(part, Symbolic)]
+        self.depth = 1 + max((part.depth for part in parts), default=0)
+        self.terms = 1 + sum(part.terms for part in parts)
 
     def __repr__(self) -> str:
         if self.operation in ("min", "max"):

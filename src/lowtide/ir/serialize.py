@@ -7,6 +7,7 @@ import math
 import struct
 import types
 import typing
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from lowtide.errors import FormatError, GraphError
 from lowtide.ir import dims
 from lowtide.ir.graph import Graph, Node, Origin
 from lowtide.ir.memory import align
-from lowtide.ir.ops import OPS, Input, Op, Operand
+from lowtide.ir.ops import OPS, Conv, Input, Iota, Op, Operand, Pool, PoolIndices, Resize
 from lowtide.ir.types import BOOL, DTYPES, Quant, TensorType
 from lowtide.ir.windows import Adaptive, Sampling, Sliding
 
@@ -28,6 +29,8 @@ MAX_RANK = 16
 MAX_NODES = 1_000_000
 MAX_TENSOR_BYTES = 1 << 36
 MAX_AXIS = 1 << 34
+MAX_DIM_TERMS, MAX_DIM_DEPTH = 100_000, 200
+MAX_WINDOWED = 1 << 26  # cells of an axis that is pooled, convolved, resized or counted: these get tables
 
 _HEADER = struct.Struct("<4sIQ")  # magic, version, length of the description
 _RECORDS: dict[str, type] = OPS | {
@@ -56,6 +59,19 @@ def _check_node(node: Node) -> None:
             f"{node.origin} gives {node.type}; the limits are {MAX_TENSOR_BYTES >> 30} GiB for a tensor "
             f"and {MAX_AXIS:,} cells for an axis"
         )
+    if max(_windowed_sizes(node), default=0) > MAX_WINDOWED:
+        raise FormatError(f"{node.origin} has a window or a windowed axis of over {MAX_WINDOWED:,} cells, the limit")
+
+
+def _windowed_sizes(node: Node) -> Iterator[int]:
+    match node.op:
+        case Iota():
+            yield from node.type.max_sizes
+        case Pool(axes=axes) | PoolIndices(axes=axes) | Resize(axes=axes) | Conv(spatial_axes=axes):
+            yield from (tensor.type.max_sizes[axis] for tensor in (node, node.inputs[0]) for axis in axes)
+    for window in getattr(node.op, "windows", ()):
+        if isinstance(window, Sliding):
+            yield from (window.span, window.stride, window.dilation, *window.pad)
 
 
 class _Encoder:
@@ -153,7 +169,10 @@ class _Decoder:
             left, right = operands = self.value(list(arguments))
             if not _conforms(operands, tuple[dims.Dim, dims.Dim]):
                 raise ValueError("a dynamic dimension has bad operands")
-            self.dims.append(dims.combine(operation, left, right))
+            dim = dims.combine(operation, left, right)
+            if isinstance(dim, dims.Symbolic) and (dim.depth > MAX_DIM_DEPTH or dim.terms > MAX_DIM_TERMS):
+                raise FormatError(f"a dynamic size has at most {MAX_DIM_TERMS:,} terms, {MAX_DIM_DEPTH} deep")
+            self.dims.append(dim)
 
     def value(self, value: Any) -> Any:
         if isinstance(value, list):

@@ -34,18 +34,19 @@ def prepare(values: Sequence[Any], inputs: Sequence[ops.Input]) -> list[np.ndarr
 
 
 def _prepared(value: Any, spec: ops.Input, sizes: dict[str, int]) -> np.ndarray:
-    expected = f"input {spec.label} must be {spec.type}"
+    def refused(problem: str) -> InputError:
+        return InputError(f"input {spec.label} must be {spec.type}, and {problem}")
+
     try:
         array = as_array(value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{expected}, and this {type(value).__name__} is no dense array: {error}") from error
+        raise refused(f"this {type(value).__name__} is no dense array: {error}") from error
     if array.dtype.kind in "OUS":
-        raise InputError(f"{expected}, and is a {type(value).__name__}: pass a NumPy array or a torch tensor")
+        raise refused(f"is a {type(value).__name__}: pass a NumPy array or a torch tensor")
     if not fits(array.shape, spec.type.shape, sizes):
-        shape = ", ".join(map(str, array.shape))
-        raise InputError(f"{expected}, and has shape [{shape}]{_shape_hint(array.shape, spec.type.shape, sizes)}")
-    if array.dtype.name != spec.type.dtype.name:
-        raise InputError(f"{expected}, and is {array.dtype.name}: convert it to {spec.type.dtype.name}")
+        raise refused(f"has shape {list(array.shape)}{_shape_hint(array.shape, spec.type.shape, sizes)}")
+    if array.dtype != spec.type.dtype and array.dtype.name != spec.type.dtype.name:
+        raise refused(f"is {array.dtype.name}: convert it to {spec.type.dtype.name}")
     return np.require(array, spec.type.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
 

@@ -59,13 +59,14 @@ def _variables(program: pte.Program, used: Sequence[int]) -> list[int]:
 
 def _conversion(program: pte.Program, call: pte.KernelCall) -> Runner:
     source, result = (program.tensor(index) for index in (call.args[0], call.args[-1]))
-    scale, zero_point, *_ = (*(program.values[index] for index in call.args[1:]), None, None)
+    arguments: list[pte.Value] = [program.values[index] for index in call.args[1:3]]
+    scale, zero_point, *_ = [*arguments, None, None]
     integers = {_QUANTIZE: result.dtype, _DEQUANTIZE: source.dtype}.get(call.operator)
     if source.nbytes // source.dtype.itemsize != result.nbytes // result.dtype.itemsize:
         raise FormatError("the file is damaged: a conversion changes a tensor's size")
     quant = None
     if integers is not None:
-        if not (isinstance(scale, float) and type(zero_point) is int and integers.kind in "iu"):
+        if not (isinstance(scale, float) and isinstance(zero_point, int) and integers.kind in "iu"):
             raise FormatError("the file is damaged: a conversion has bad arguments")
         quant = Quant(integers, (scale,), zero_point)
 

@@ -7,8 +7,8 @@ from lowtide.ir.graph import Graph, Node
 from lowtide.ir.serialize import encode_graph
 from lowtide.ir.types import FLOAT64
 from lowtide.passes.simplify import nest_concats
-from lowtide.runtime.delegate import CPU_BACKEND
 from lowtide.quantize.options import Constraints
+from lowtide.runtime.delegate import CPU_BACKEND
 from lowtide.targets.base import Payload, Refusal, Target
 from lowtide.targets.portable.foreign import STOCK_KERNELS
 

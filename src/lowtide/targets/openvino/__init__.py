@@ -35,7 +35,7 @@ def _export(graph: Graph, device: str, **settings: str) -> io.BytesIO:
 
 
 def emit(device: str, graph: Graph, number: int) -> Payload:
-    layers = [node.origin for node in graph.operations if node.origin.operator] or ["a copy"]
+    layers = [str(node.origin) for node in graph.operations if node.origin.operator] or ["a copy"]
     with failing_to(f"compile partition {number}, from {layers[0]} to {layers[-1]}"):
         try:
             stream = _export(graph, device)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowtide.ir import Node, Sliding, build, ops
-from lowtide.ir.types import FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from lowtide.ir.types import BOOL, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
 from lowtide.passes.pooling.windows import pad_explicitly
@@ -39,7 +39,8 @@ def _check_tensors(node: Node) -> Refusal | None:
             return Refusal("OpenVINO takes no empty tensor", "remove it from the model")
         if x.dtype == INT64 and x.is_constant and not np.array_equal(x.data, x.data.astype(INT32)):
             return Refusal("OpenVINO computes int64 in 32 bits, and a constant is wider", "use smaller integers")
-    if not node.quant and node.dtype in (INT8, UINT8, INT16) and not isinstance(node.op, ops.Movement):
+    may_overflow = not node.op.selects and any(x.dtype != BOOL for x in node.inputs)
+    if not node.quant and node.dtype in (INT8, UINT8, INT16) and may_overflow:
         return Refusal(f"OpenVINO saturates {node.dtype} results, which PyTorch wraps", "compute in int32")
     return None
 

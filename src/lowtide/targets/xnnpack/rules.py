@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Node, Quant, build, ops
+from lowtide.ir.rewrite import Rule
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8
 from lowtide.passes import decompose
 from lowtide.passes.decompose.ranks import around
@@ -76,7 +77,7 @@ def widen_arithmetic(node: Node) -> Node | None:
     return None if is_exact else in_float32(node)
 
 
-RULES = (
+RULES: tuple[Rule, ...] = (
     widen_arithmetic,
     convert_through_float32,
     *pooling_rules(POOLS),

@@ -53,9 +53,11 @@ class Writer:
 
     def constant(self, data: np.ndarray, type: TensorType) -> int:
         # The runtime may share packed weights between programs by key, so the key says all that packing depends on.
-        data = np.ascontiguousarray(data)
-        state = xxhash.xxh3_128(repr(type).encode())
-        state.update(data.view(np.uint8).data)
+        # A transposed view is hashed as it lies in memory: its only copy is the one into the file.
+        cells = data.squeeze()
+        order = np.argsort(cells.strides, kind="stable")[::-1].tolist()
+        state = xxhash.xxh3_128(repr((type, order)).encode())
+        state.update(np.ascontiguousarray(cells.transpose(order)).view(np.uint8).data)
         key = state.hexdigest()
         self._constants.setdefault(key, data)
         return self.tensor(type, constant=self._constant_numbers.setdefault(key, len(self._constants)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lowtide.formats import pte
 from lowtide.ir import Graph, Node, Origin
@@ -12,10 +11,8 @@ from lowtide.ir.memory import Lifetime, plan_memory
 from lowtide.ir.signature import Signature
 from lowtide.ir.text import format_op, op_label
 from lowtide.report.text import Data
-
-if TYPE_CHECKING:
-    from lowtide.targets.base import Payload
-    from lowtide.targets.placement import Placement
+from lowtide.targets.base import Payload
+from lowtide.targets.placement import Placement
 
 
 def _origin(origin: Origin) -> Data:
