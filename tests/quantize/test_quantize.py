@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from support.oracle import arrays, graph_of, pytorch_results
+from support.random_graphs import random_graph
 from torch import nn
 
 import lowtide
@@ -26,7 +27,7 @@ class Function(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def seeded():
     torch.manual_seed(0)
 
 
@@ -162,6 +163,22 @@ def test_a_product_gives_floats_to_a_float_reader_where_the_target_can():
         (INT8, INT8, INT8),
     ]
     assert quality(graph, model, inputs) > 35
+
+
+def test_the_steps_of_a_recurrent_network_share_their_weights():
+    model, inputs = nn.LSTM(8, 8), (torch.randn(12, 2, 8),)
+    graph = quantized(model, [inputs])
+    assert len({node.inputs[1] for node in graph.operations if node.op == ops.Linear()}) == 2
+    assert quality(graph, model, inputs) > 25
+
+
+@pytest.mark.parametrize("constraints", [NPU, Constraints(float_results=True)], ids=["npu", "cpu"])
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graphs(seed, constraints):
+    graph, inputs = random_graph(seed)
+    result = quantize(graph, [inputs], torch_runner, Scheme("a16w8", constraints=constraints))
+    assert [node.type for node in result.outputs] == [node.type for node in graph.outputs]
+    assert min(map(signal_to_noise, evaluate(result, inputs), evaluate(graph, inputs))) > 25
 
 
 def test_padding_with_minus_infinity_before_a_max_pool():

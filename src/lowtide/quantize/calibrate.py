@@ -12,7 +12,7 @@ import numpy as np
 from lowtide.errors import CalibrationError
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.types import FLOAT32
-from lowtide.quantize.covariance import Covariance
+from lowtide.quantize.covariance import Covariance, WeightsKey, weights_key
 from lowtide.quantize.regions import Range, has_constant_weights, real_operands
 
 Runner: TypeAlias = Callable[[Graph], Callable[..., Sequence[np.ndarray]]]
@@ -21,7 +21,7 @@ Runner: TypeAlias = Callable[[Graph], Callable[..., Sequence[np.ndarray]]]
 @dataclass(frozen=True)
 class Statistics:
     ranges: dict[Node, Range]  # of float32 tensors; one whose range follows from its neighbours' is left out
-    covariances: dict[Node, Covariance]  # of the inputs of each layer with weights
+    covariances: dict[WeightsKey, Covariance]  # of the inputs that meet those weights
     samples: int
 
 
@@ -29,9 +29,10 @@ def calibrate(
     graph: Graph, calls: Iterable[Sequence[np.ndarray]], runner: Runner, *, with_covariances: bool
 ) -> Statistics:
     layers = [node for node in graph.operations if has_constant_weights(node)] if with_covariances else []
-    covariances = {layer: Covariance(layer) for layer in layers if not layer.inputs[0].is_constant}
+    layers = [layer for layer in layers if not layer.inputs[0].is_constant]
+    covariances = {key: Covariance(layer) for key, layer in {weights_key(layer): layer for layer in layers}.items()}
     measured = _measured(graph)
-    wanted = dict.fromkeys([*measured, *(layer.inputs[0] for layer in covariances)])
+    wanted = dict.fromkeys([*measured, *(layer.inputs[0] for layer in layers)])
     computed = tuple(node for node in wanted if node.inputs)
     run = runner(Graph(graph.inputs, computed)) if computed else lambda *_: []
 
@@ -43,8 +44,8 @@ def calibrate(
         for node in measured:
             seen = _range(node, values[node])
             ranges[node] = Range.hull([ranges.get(node, seen), seen])
-        for layer, covariance in covariances.items():
-            covariance.add(values[layer.inputs[0]])
+        for layer in layers:
+            covariances[weights_key(layer)].add(values[layer.inputs[0]])
         samples += max((len(array) for array in arrays[:1] if array.ndim > 1), default=1)
         del values  # before the next call makes more
     return Statistics(ranges, covariances, max(samples, 1))

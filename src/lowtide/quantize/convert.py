@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
 
 from lowtide.ir import Graph, Node, Quant, TensorType, build, ops, originating
 from lowtide.ir.types import FLOAT32
-from lowtide.quantize.covariance import Covariance
+from lowtide.quantize.covariance import Covariance, WeightsKey, weights_key
 from lowtide.quantize.options import Scheme
-from lowtide.quantize.regions import PRODUCTS, Range, has_constant_weights, is_float_cast, real_operands
-from lowtide.quantize.scales import Scales, quant_for
-from lowtide.quantize.weights import quantize_weights
+from lowtide.quantize.regions import PRODUCTS, has_constant_weights, is_float_cast, real_operands
+from lowtide.quantize.scales import Scales
+from lowtide.quantize.weights import Use, quantize_weights
 
 
 def convert(
-    graph: Graph, integer: Container[Node], scales: Scales, covariances: Mapping[Node, Covariance], scheme: Scheme
+    graph: Graph, integer: Container[Node], scales: Scales, covariances: Mapping[WeightsKey, Covariance], scheme: Scheme
 ) -> Graph:
     converter = _Converter(graph, scales, scheme)
+    converter.round_weights([node for node in graph.operations if node in integer], covariances)
     inputs = tuple(map(converter.add_input, graph.inputs))
     outputs = {_before_cast(node) for node in graph.outputs}
     for node in graph.operations:
@@ -24,7 +26,7 @@ def convert(
             if node in integer:
                 is_read_as_float = node not in outputs and not any(user in integer for user in graph.users[node])
                 gives_float = scheme.constraints.float_results and isinstance(node.op, PRODUCTS) and is_read_as_float
-                converter.add_integer(node, covariances.get(node), gives_float)
+                converter.add_integer(node, gives_float)
             else:
                 converter.add_float(node)
     return Graph(inputs, tuple(map(converter.output, graph.outputs)))
@@ -41,6 +43,15 @@ class _Converter:
         self.graph, self.scales, self.scheme = graph, scales, scheme
         self.made: dict[Node, Node] = {}
         self.converted: dict[Node, Node] = {}
+        self.weights: dict[WeightsKey, Node] = {}
+        self.constants: dict[tuple[Node, Quant], Node] = {}
+
+    def round_weights(self, nodes: Iterable[Node], covariances: Mapping[WeightsKey, Covariance]) -> None:
+        uses: dict[WeightsKey, list[Use]] = defaultdict(list)
+        for node in filter(has_constant_weights, nodes):
+            uses[weights_key(node)].append(Use(node, self.scales.quants[node.inputs[0]], self.scales.quants[node]))
+        for key, alike in uses.items():
+            self.weights[key] = quantize_weights(key[0], alike, covariances.get(key), self.scheme)
 
     def add_input(self, node: Node) -> Node:
         assert isinstance(node.op, ops.Input)
@@ -59,14 +70,13 @@ class _Converter:
     def add_float(self, node: Node) -> None:
         self.made[node] = node.with_inputs([self._real(source) for source in node.inputs])
 
-    def add_integer(self, node: Node, covariance: Covariance | None, gives_float: bool) -> None:
+    def add_integer(self, node: Node, gives_float: bool) -> None:
         quant = self.scales.quants.get(node)
         shared = quant if node in self.scales.sharing else None
         operands = {source: self._quantized(source, shared) for source in real_operands(node)}
         inputs = [operands.get(source) or self._real(source) for source in node.inputs]
         if has_constant_weights(node):
-            assert quant and inputs[0].quant
-            inputs[1] = quantize_weights(node, inputs[0].quant, quant, covariance, self.scheme)
+            inputs[1] = self.weights[weights_key(node)]
         is_free = isinstance(node.op, ops.Clamp) and shared and shared.saturates_at(node.op.low, node.op.high)
         # A clamp of an input stays, or a model that is nothing else would leave its delegate empty.
         is_free = is_free and not isinstance(inputs[0].op, ops.Cast | ops.Input)
@@ -95,10 +105,11 @@ class _Converter:
         return self.converted[node]
 
     def _quantized(self, node: Node, shared: Quant | None) -> Node:
+        quant = shared or self.scales.quants[node]
         if node.is_constant:
-            values = Range(float(node.data.min(initial=0)), float(node.data.max(initial=0)))
-            return build.quantize(node, shared or quant_for(values, self.scheme))
-        quant = self.scales.quants[node]
+            if (node, quant) not in self.constants:
+                self.constants[node, quant] = build.quantize(node, quant)
+            return self.constants[node, quant]
         if is_float_cast(node) and isinstance(node.inputs[0].op, ops.Input):
             node = node.inputs[0]
         if self.made[node].quant:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from lowtide.ir.dims import static
 BLOCK = 288  # the most weights of one output whose errors offset each other; cost grows with it, accuracy hardly
 _FIRST_ROWS = 1024  # positions drawn from the first sample; later ones need fewer
 _LEAST_ROWS = 64
+
+
+WeightsKey: TypeAlias = tuple[Node, ops.Op]
+
+
+def weights_key(layer: Node) -> WeightsKey:
+    """Equal for layers that apply the same weights alike, as the steps of a recurrent network do."""
+    return layer.inputs[1], layer.op
 
 
 class Covariance:

@@ -22,7 +22,7 @@ _LARGEST_RANGE = 1e30
 
 @dataclass(frozen=True)
 class Scales:
-    quants: dict[Node, Quant]  # of every float32 tensor but the constants
+    quants: dict[Node, Quant]  # of every float32 tensor but weights and biases
     sharing: set[Node]  # integer nodes whose operands have the node's own quantization
 
 
@@ -60,7 +60,8 @@ def choose_scales(graph: Graph, integer: Container[Node], statistics: Statistics
                 low, high = covered[group[node]]
                 low, high = (low, high) if high - low >= _SMALLEST_RANGE else (-1.0, 1.0)
                 covered[group[node]] = Range(low * stretch, high * stretch)
-    return Scales({node: quant_for(covered[group[node]], scheme) for node in tensors}, sharing)
+    constants = {node: quant_for(values, scheme) for node, values in ranges.items() if node.is_constant}
+    return Scales(constants | {node: quant_for(covered[group[node]], scheme) for node in tensors}, sharing)
 
 
 def _shares_scale(node: Node, relevant: Mapping[Node, Range]) -> bool:
