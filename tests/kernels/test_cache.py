@@ -9,12 +9,12 @@ from multiprocessing import get_context
 
 import numpy as np
 import pytest
+from support.graphs import Builder
+from support.oracle import assert_results_match
 
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.serialize import encode_graph
 from lowtide.runtime.cpu import CpuModel, cache
-from support.graphs import Builder
-from support.oracle import assert_results_match
 
 
 @pytest.fixture(autouse=True)

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
+from support.graphs import Builder
+from support.kernels import assert_kernels_match_oracle, each_processor
 
 from lowtide.ir import Sliding, build
 from lowtide.kernels.lower import lower
 from lowtide.kernels.plan import make_plan
 from lowtide.kernels.processor import host_processor
 from lowtide.kernels.stages.winograd.transform import LARGEST, Transform
-from support.graphs import Builder
-from support.kernels import assert_kernels_match_oracle, each_processor
 
 # Images, input channels, output channels, height, width, kernel height, kernel width.
 WINOGRAD_SHAPES = [

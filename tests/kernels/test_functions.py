@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from support.kernels import each_processor, run_kernels
 
 from lowtide.errors import InputError
 from lowtide.ir import Graph, TensorType, build, ops
@@ -11,7 +12,6 @@ from lowtide.ir.evaluate import evaluate
 from lowtide.ir.ops import elementwise
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, INTEGERS
 from lowtide.runtime.cpu import CpuModel
-from support.kernels import each_processor, run_kernels
 
 SPECIAL = [0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, np.inf, -np.inf, np.nan]
 MAGNITUDES = np.concatenate([np.logspace(-44, 38, 400), np.linspace(0, 110, 1500)])

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from support.kernels import PROCESSORS
+from support.networks import CONVOLUTIONAL, network
+from support.oracle import arrays, assert_results_match, pytorch_results
 
 import lowtide
 from lowtide.kernels.processor import host_processor
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.model import read_cpu_payload
-from support.kernels import PROCESSORS
-from support.networks import CONVOLUTIONAL, network
-from support.oracle import arrays, assert_results_match, pytorch_results
 
 SAMPLE = {"shufflenet_v2_x0_5": 96, "regnet_y_400mf": 64, "timm:test_vit": None, "timm:test_convnext": None}
 SAMPLE |= {"lraspp_mobilenet_v3_large": 96, "r3d_18": 32, "audio": None}

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-
-from lowtide.ir.evaluate import evaluate
 from support.graphs import node_by_node, quantized, random_network
 from support.kernels import PROCESSORS, assert_kernels_match_oracle, run_kernels
+
+from lowtide.ir.evaluate import evaluate
 
 
 def processor_for(seed):

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.graphs import Builder
+from support.oracle import assert_results_match
 
 from lowtide.ir import Graph, Sliding, TensorType, build
 from lowtide.ir.evaluate import evaluate
@@ -20,8 +22,6 @@ from lowtide.kernels.processor import host_processor
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
-from support.graphs import Builder
-from support.oracle import assert_results_match
 
 
 def network(seed=0):
@@ -101,7 +101,8 @@ def test_idle_workers_fall_asleep(tmp_path):
     body = """
 for _ in range(600):
     time.sleep(0.05)
-    states = [open(f"/proc/self/task/{task}/stat").read().rpartition(") ")[2][0] for task in os.listdir("/proc/self/task")]
+    tasks = os.listdir("/proc/self/task")
+    states = [open(f"/proc/self/task/{task}/stat").read().rpartition(") ")[2][0] for task in tasks]
     if states.count("R") == 1:
         sys.exit(int(not numpy.array_equal(model.run(x)[0], y)))
 sys.exit("a worker is still running")

@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 import pytest
+from support.oracle import assert_results_match
 
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.types import DTYPES
@@ -12,7 +13,6 @@ from lowtide.kernels.abi import Job, Region
 from lowtide.kernels.processor import avx2_processor, host_processor
 from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
-from support.oracle import assert_results_match
 
 PROCESSORS = {"host": host_processor()} | ({} if host_processor().is_arm else {"avx2": avx2_processor()})
 each_processor = pytest.mark.parametrize("processor", PROCESSORS.values(), ids=PROCESSORS)

@@ -141,12 +141,15 @@ def lower_conv(context: Context, group: Group, node: Node) -> None:
     windows = tuple(window.trimmed(length) for window, length in zip(node.op.windows, x.shape[2:], strict=True))
     formula = context.formula(group, order)
     if node.inputs[1].is_constant:
-        if groups == x.shape[1] == node.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
+        if groups == x.shape[1] == formula.output.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
             filters, x = Filters.of(node, integer=False), context.with_innermost(x, [1])
+            if max(windows[-1].pad) > depthwise.MAX_PADDING:
+                x = _padded(context, x, windows, integer=False)
+                windows = tuple(Sliding(window.size, window.stride, window.dilation) for window in windows)
             context.add(depthwise.depthwise_stage(formula, x, filters.values, filters.dense_bias, windows, processor))
             return
-        tiling = choose_tiling(processor, node.type.sizes, x.shape[1], windows)
-        if tiling and groups == 1 and not _is_integer(node):
+        may_transform = groups == 1 and not _is_integer(node)
+        if may_transform and (tiling := choose_tiling(processor, node.type.sizes, x.shape[1], windows)):
             filters, x = Filters.of(node, integer=False), context.with_innermost(x, [1])
             context.add(*winograd_stages(formula, x, filters.values, filters.dense_bias, windows, tiling, processor))
             return

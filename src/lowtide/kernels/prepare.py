@@ -77,7 +77,7 @@ def resize_by_lookups(node: Node) -> Node | None:
         parts = [
             build.binary("mul", build.cast(it, FLOAT32), share) for it, share in zip((near, far), shares, strict=True)
         ]
-        x = build.binary("add", *parts)
+        x = build.binary("add", parts[0], parts[1])
     return _as_type_of(node, x)
 
 

@@ -48,8 +48,10 @@ class _Model:
     weight_rate: float
 
     def spill(self, size: float, working_set: float) -> float:
-        """Data going out to the shared cache and back, as the working set outgrows the private one."""
-        return size / SHARED_CACHE_RATE / 2 * min(max(working_set / self.cache - 0.5, 0) * 2, 1)
+        """Data going out to the shared cache and back, as the working set outgrows the private one, and then beyond."""
+        shared = min(max(working_set / self.cache - 0.5, 0) * 2, 1)
+        uncached = min(working_set * self.threads / SHARED_CACHE_BYTES / 2, 1)
+        return size * shared * (1 / SHARED_CACHE_RATE + uncached / MEMORY_RATE)
 
     def output(self, stage: Stage) -> float:
         """Writing to the arena, whose lines another core may hold."""
@@ -88,7 +90,7 @@ class _Model:
         demand = Demand(last, max(all_bands[len(all_bands) // 2 :: -1], key=lambda band: band[1] - band[0]))
         turns = -(-len(all_bands) * images * slice_count // self.threads)
         cold_turns = min(-(-slice_count // self.threads), turns)
-        cold = warm = streamed = local = weights = stores = 0.0
+        cold = warm = streamed = local = largest = weights = stores = 0.0
         reads: dict[Buffer, tuple[float, bool]] = {}
         for length, link in enumerate(links, 1):
             stage, banding, width = link.stage, link.stage.banding, 1.0
@@ -109,13 +111,15 @@ class _Model:
             warm += arithmetic
             weights += stage.weight_bytes * width
             local += stage.output.nbytes * fraction * link.is_local
+            largest = max(largest, stage.output.nbytes * fraction * link.is_local)
+            live = min(local, 2 * largest)
             stores += 0 if link.is_local else self.output(stage)
             reads.pop(stage.output.buffer, None)
             for view, _ in banding.reads:
                 if view.buffer.region == Region.ARENA:
                     reads[view.buffer] = view.nbytes, slice_count > 1 and (view == banding.mixed or not link.sliced)
-            later = warm if local + weights < self.cache * 0.75 else streamed
-            cycles = cold * cold_turns + later * (turns - cold_turns) + self.spill(local, local) * turns + stores
+            later = warm if live + weights < self.cache * 0.75 else streamed
+            cycles = cold * cold_turns + later * (turns - cold_turns) + self.spill(local, live) * turns + stores
             own, common = (
                 sum(size for size, is_common in reads.values() if is_common == kind) for kind in (False, True)
             )

@@ -49,7 +49,8 @@ class Banding:
 
     `spans` gives the kernel's arguments for an image and a band. `reads` gives the rows of each operand that a band
     needs. `channels` is the axis of the work that covers the output's channels, each of which needs only the same
-    channel of the operands, but for the `mixed` one. A band starts at a multiple of `granule` and has at least `minimum` rows.
+    channel of the operands, but for the `mixed` one.
+    A band starts at a multiple of `granule` and has at least `minimum` rows.
     """
 
     output: Rows

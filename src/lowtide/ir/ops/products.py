@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowtide.ir.dims import upper_bound
+from lowtide.ir.dims import static, upper_bound
 from lowtide.ir.ops.base import Op, Order, inverse, reorder
 from lowtide.ir.types import TensorType
 from lowtide.ir.windows import Sliding
@@ -58,10 +59,10 @@ class Conv(Op, name="conv"):
 
     def evaluate(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         x, weight = x.transpose(self._to_channels_first), weight.transpose(self._to_channels_first)
-        sizes = [window.output_size(length) for window, length in zip(self.windows, x.shape[2:], strict=True)]
+        sizes = [static(window.output_size(length)) for window, length in zip(self.windows, x.shape[2:], strict=True)]
         padded = np.pad(x, [(0, 0), (0, 0), *(window.pad for window in self.windows)])
         depth = weight.shape[1]
-        total = np.zeros((len(x), self.groups, len(weight) // self.groups, int(np.prod(np.array(sizes)))), x.dtype)
+        total = np.zeros((len(x), self.groups, len(weight) // self.groups, math.prod(sizes)), x.dtype)
         for taps in itertools.product(*(range(window.size) for window in self.windows)):
             cells = [
                 slice(tap * window.dilation, tap * window.dilation + (size - 1) * window.stride + 1, window.stride)

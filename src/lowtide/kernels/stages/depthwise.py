@@ -19,6 +19,7 @@ from lowtide.kernels.stages.sweeps import Column, Stretch, Sweep, even_tile, out
 from lowtide.kernels.views import View, weights
 
 MAX_WIDTH = 128  # the last axis's taps are unrolled
+MAX_PADDING = 24  # and each tile that touches its padding has code of its own
 
 
 def _skipped_taps(window: Sliding, length: int) -> np.ndarray:
@@ -48,8 +49,8 @@ def depthwise_stage(
     sweeps = [Sweep(axis, window, x.shape[axis]) for axis, window in enumerate(windows[:-1], 2)]
     skipped = [Column(_skipped_taps(window, x.shape[axis])) for axis, window in enumerate(windows[:-1], 2)]
     skipped_across = _skipped_taps(across, x.shape[last])
-    spare = processor.registers - min(across.size, processor.registers // 3) - 3
-    tile = even_tile(output.shape[last], min(spare, 16))
+    spare = processor.registers - min(across.size, processor.registers // 3) - 3 - 2 * bool(x.quant) - 2 * (lanes == 4)
+    tile = even_tile(output.shape[last], min(spare, 8 if processor.is_arm else 16))
 
     def emit_tile(
         stretch: Stretch, image: Index, rows: list[Index], column: Index, cell: Index, channel: Index, count: int
@@ -65,8 +66,8 @@ def depthwise_stage(
         totals = [constants(0)] * stretch.outputs
         for steps in window_cells(kernel, sweeps, rows, totals):
             line: Index = 0
-            for (tap, _), skip, row, window in zip(steps, skipped, rows, windows, strict=False):
-                line = line * window.size + tap + skip.at(kernel, row)
+            for (step, _), skip, row, window in zip(steps, skipped, rows, windows, strict=False):
+                line = line * window.size + step + skip.at(kernel, row)
             position = {(sweep.axis,): row for sweep, (_, row) in zip(sweeps, steps, strict=True)}
             start = offset_of(x, position | {(0,): image, (1,): channel, (last,): cell})
             for distance, uses in sorted(readers.items()):

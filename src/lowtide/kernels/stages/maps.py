@@ -178,7 +178,7 @@ def pad_stage(output: View, source: View, before: Sequence[int], value: float, p
         stored = output.quant.quantize(np.array(value)) if output.quant else np.array(value).astype(output.dtype)
     element = formats.stored_element(output.dtype)
     filler = kernel.constant(
-        stored if element == "float" else stored.view(f"i{stored.itemsize}"), element, kernel.lanes
+        (stored if element == "float" else stored.view(f"i{stored.itemsize}")).item(), element, kernel.lanes
     )
     padded = [axis for axis in output.order if output.shape[axis] > source.shape[axis]]
     last = padded[-1]

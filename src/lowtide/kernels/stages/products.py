@@ -24,9 +24,9 @@ _NEAREST_CACHE = 24 << 10
 
 
 class Run(NamedTuple):
-    """One loop of the sum: `count` elements of the left operand, `stride` apart."""
+    """One loop of the sum: `length` elements of the left operand, `stride` apart."""
 
-    count: int
+    length: int
     stride: int
 
 
@@ -74,11 +74,11 @@ class _Emitter:
         self.rows = self.output.extent(product.row_axes)
         self.columns = self.output.shape[product.column_axis] // product.groups
         self.width = self.output.shape[product.row_axes[-1]] if product.row_axes else 1
-        self.terms = math.prod(run.count for run in product.depth)
+        self.terms = math.prod(run.length for run in product.depth)
         self.terms_per_step = self.dot.depth if self.dot else 1
         *outer, inner = product.depth
-        self.loops = [*outer, Run(-(-inner.count // self.terms_per_step), inner.stride * self.terms_per_step)]
-        self.steps = math.prod(run.count for run in self.loops)
+        self.loops = [*outer, Run(-(-inner.length // self.terms_per_step), inner.stride * self.terms_per_step)]
+        self.steps = math.prod(run.length for run in self.loops)
         self.element = "float" if self.dot is None else f"i{8 * self.left.dtype.itemsize * self.terms_per_step}"
         row_stride = self.left.strides[product.row_axes[-1]] * self.left.dtype.itemsize if product.row_axes else 0
         is_even = len(merge_axes(product.row_axes, [self.left])) <= 1
@@ -95,7 +95,7 @@ class _Emitter:
         self.packed = None
         if isinstance(product.right, Matrices):
             folded = self.output.quant if product.formula.integer_limits else None
-            self.packed = pack(product.right, inner.count, self.block, processor, self.left.quant, folded)
+            self.packed = pack(product.right, inner.length, self.block, processor, self.left.quant, folded)
         self.right = self.packed.panels if self.packed else product.right
         self.chunk = self._rows_per_chunk()
 
@@ -104,7 +104,7 @@ class _Emitter:
         assert isinstance(self.right, View)
         if self.columns <= self.block or self.right.nbytes // self.batches <= _NEAREST_CACHE:
             return self.rows if self.columns <= self.block else self.tile.rows
-        row_bytes = self.left.dtype.itemsize * max(self.loops[-1].count * self.terms_per_step, self.terms // 2)
+        row_bytes = self.left.dtype.itemsize * max(self.loops[-1].length * self.terms_per_step, self.terms // 2)
         return max(self.kernel.processor.private_cache // 3 // row_bytes // self.tile.rows, 4) * self.tile.rows
 
     def _row_position(self, first: Index, row: Index) -> dict[Order, Index]:
@@ -217,13 +217,13 @@ class _Emitter:
         def descend(depth: int, shift: Index, step: Index) -> None:
             run = self.loops[depth]
             if depth < len(self.loops) - 1:
-                for index in kernel.loop(0, run.count, 1, totals):
-                    descend(depth + 1, shift + index * run.stride, step * run.count + index)
+                for index in kernel.loop(0, run.length, 1, totals):
+                    descend(depth + 1, shift + index * run.stride, step * run.length + index)
                 return
             # NEON multiplies by a lane, so it loads a vector of terms for each row.
             by_lane = kernel.processor.is_arm and run.stride == self.terms_per_step
-            for index, group in kernel.tiles(run.count, kernel.lanes if by_lane else 1, state=totals):
-                accumulate(shift + index * run.stride, step * run.count + index, group)
+            for index, group in kernel.tiles(run.length, kernel.lanes if by_lane else 1, state=totals):
+                accumulate(shift + index * run.stride, step * run.length + index, group)
 
         descend(0, 0, 0)
         return totals
@@ -270,7 +270,7 @@ def product_stage(
     assert isinstance(right, View)
     arithmetic = emitter.tile.cycles * emitter.batches + output.size / processor.lanes * product.formula.cost / 2
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
-    by_columns = right.nbytes // emitter.batches > emitter.rows * emitter.loops[-1].count * 4
+    by_columns = right.nbytes // emitter.batches > emitter.rows * emitter.loops[-1].length * 4
     stage = emitter.kernel.finish(
         f"{name} {emitter.tile.rows}x{emitter.block}",
         output,

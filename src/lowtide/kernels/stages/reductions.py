@@ -34,8 +34,10 @@ class Reducer:
             "max": (kernel.maximum, -extreme if element == "float" else -extreme - 1),
             "min": (kernel.minimum, extreme),
             "prod": (operator.mul, 1),
+            "sum": (operator.add, 0),
+            "mean": (operator.add, 0),
         }
-        self.combine, self.identity = combines.get(kind, (operator.add, 0))
+        self.combine, self.identity = combines[kind]
         self.neutral = kernel.constant(self.identity, element, kernel.lanes)
 
     def over(
@@ -100,13 +102,14 @@ def reduce_stage(formula: Formula, x: View, op: ops.Reduce, processor: Processor
     reducer = Reducer(kernel, op.kind, "float" if x.quant else working_element(x.dtype))
     groups = merge_axes([axis for axis in x.order if axis in op.axes], [x])
     runs = [Run(x.extent(group), x.strides[group[-1]]) for group in groups]
-    along_lanes = bool(runs) and x.order[-1] in op.axes and runs[-1].count > 3
+    along_lanes = bool(runs) and x.order[-1] in op.axes and runs[-1].length > 3
     outputs = formula.output.size
     if along_lanes:
         # Long rows are read a few at a time; short ones fill a vector of results, to share the final shuffles.
-        tile = width if runs[-1].count <= 16 * width else 4 if outputs >= 32 else 1
+        tile = width if runs[-1].length <= 16 * width else 2 if outputs >= 32 else 1
     else:
-        tile = width * min(_ACCUMULATORS, max(outputs // width // 4, 2))
+        vectors = outputs // width
+        tile = width * (processor.registers * 3 // 4 if vectors >= 1024 else min(_ACCUMULATORS, max(vectors // 4, 2)))
     loops = _kept_loops(formula, x, op.axes, tile)
     kept = loops[-1].axes
     axis = kept[-1] if kept else None

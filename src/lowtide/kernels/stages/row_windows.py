@@ -116,11 +116,13 @@ class RowPlan:
             return built[level, number]
 
         def pick(level: int, positions: Sequence[int | None], filler: Value | None) -> Value:
-            picks = [
-                (vector(level, at // self.lanes), at % self.lanes) if at is not None else filler and (filler, lane)
-                for lane, at in enumerate(positions)
-            ]
-            return assemble([*picks, *[None] * (self.lanes - len(picks))])
+            picks: list[tuple[Value, int] | None] = [None] * self.lanes
+            for lane, at in enumerate(positions):
+                if at is not None:
+                    picks[lane] = vector(level, at // self.lanes), at % self.lanes
+                elif filler:
+                    picks[lane] = filler, lane
+            return assemble(picks)
 
         def output(number: int) -> Value:
             terms = self.outputs[number]

@@ -28,7 +28,8 @@ def _step_cycles(processor: Processor, dot: Dot | None, rows: int, vectors: int)
 
 
 def _registers(processor: Processor, dot: Dot | None, rows: int, vectors: int) -> int:
-    spare = dot.instructions - 1 if dot else 0
+    # Arm's instruction schedulers start the next term's loads early, which takes registers of its own.
+    spare = 4 if processor.is_arm else dot.instructions - 1 if dot else 0
     return rows * vectors + vectors + (rows if processor.is_arm else 1) + spare
 
 

@@ -52,7 +52,7 @@ def _private_path(name: str) -> Path:
     return folder / (name + _SUFFIX)
 
 
-def _digest(name: str, content: np.ndarray | bytes) -> bytes:
+def _digest(name: str, content: bytes | memoryview) -> bytes:
     return xxhash.xxh3_128_digest(content, seed=xxhash.xxh3_64_intdigest(name.encode()))
 
 
@@ -62,7 +62,7 @@ def _read_verified(file: BinaryIO, name: str) -> np.ndarray | None:
         return None
     content = allocate(size)
     file.readinto(content)  # type: ignore[attr-defined]
-    return content if file.read() == _digest(name, content) else None
+    return content if file.read() == _digest(name, content.data) else None
 
 
 def holds(name: str) -> bool:
@@ -84,11 +84,11 @@ def read(name: str) -> np.ndarray | None:
     return content
 
 
-def write(name: str, content: np.ndarray | bytes) -> None:
+def write(name: str, content: bytes | memoryview) -> None:
     if len(content) <= MAX_BYTES // 2:
         with contextlib.suppress(OSError, LowtideError):
             path = _private_path(name)
-            write_atomically(path, memoryview(content), _digest(name, content), durable=False)  # type: ignore[arg-type]
+            write_atomically(path, content, _digest(name, content), durable=False)
             _evict(path.parent)
 
 

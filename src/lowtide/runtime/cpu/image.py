@@ -51,7 +51,7 @@ class Image:
         table, weights = allocate(plan.tables.size), allocate(plan.weights.size)
         plan.tables.write(table)
         plan.weights.write(weights)
-        digest = xxhash.xxh3_128_hexdigest(weights)
+        digest = xxhash.xxh3_128_hexdigest(weights.data)
         inputs, outputs = (
             [(list(n.type.sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.outputs)
         )
@@ -62,7 +62,7 @@ class Image:
 
     def store(self, name: str) -> None:
         if self.weights.size and not cache.holds(self.description.weights_digest):
-            cache.write(self.description.weights_digest, self.weights)
+            cache.write(self.description.weights_digest, self.weights.data)
         cache.write(name, b"".join([json.dumps(asdict(self.description)).encode(), b"\n", self.code, self.table.data]))
 
     @staticmethod

@@ -86,7 +86,8 @@ def format_profile(steps: Sequence[StepProfile]) -> str:
     total = sum(entry.seconds for entry in steps)
     lines = [f"{'time, us':>10} {'share':>6} {'compute':>8} {'memory':>7}  {'result':<18} layer: kernels"]
     for entry in steps:
-        figures = f"{entry.seconds * 1e6:10.1f} {entry.seconds / total:6.1%} {entry.compute_share:8.0%} {entry.memory_share:7.0%}"
+        figures = f"{entry.seconds * 1e6:10.1f} {entry.seconds / total:6.1%}"
+        figures += f" {entry.compute_share:8.0%} {entry.memory_share:7.0%}"
         layer = "".join(filter(str.isprintable, entry.step.layer))
         lines.append(f"{figures}  {'x'.join(map(str, entry.step.shape)):<18} {layer}: {entry.step.kernels}")
     return "\n".join(lines)

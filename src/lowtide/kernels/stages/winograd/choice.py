@@ -47,7 +47,7 @@ def choose_tiling(
         return (products + vectors * CYCLES_PER_VECTOR) * (1 + uneven)
 
     choices = [[Transform(m, w.size) for m in range(1, LARGEST + 2 - w.size if w.size > 1 else 2)] for w in windows]
-    tilings = [Tiling(*choice) for choice in itertools.product(*choices, (False, True))]
+    tilings = [Tiling(down, across, live) for down, across in itertools.product(*choices) for live in (False, True)]
     best = min((tiling for tiling in tilings if tiling.positions <= _MAX_POSITIONS), key=cycles)
     direct = choose_tile(processor, None, images * height * width, columns, channels * taps, width).cycles
     return best if taps > 1 and cycles(best) < 0.9 * _overlapped(direct, taps * channels * columns) else None
