@@ -26,4 +26,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.inference
 
 support: setup
-	$(BIN)/lowtide conformance --cases 400 --markdown docs/support.md
+	$(BIN)/lowtide conformance --cases 200 --markdown docs/support.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib.util
 import os
 import sys
@@ -55,14 +56,14 @@ def _pretrained(name: str, input_shape: str | None) -> tuple[Any, tuple[Any, ...
     import timm
     import torch
 
+    from lowtide.frontend.quiet import first_line
+
     if not timm.is_model(name):
-        similar = timm.list_models(f"*{name.partition('.')[0]}*", pretrained=True)[:5]
+        similar = difflib.get_close_matches(name.partition(".")[0], timm.list_models())
         raise LowtideError(f"timm has no model {name!r}" + (f": there are {', '.join(similar)}" if similar else ""))
     try:
         model = timm.create_model(name, pretrained=True).eval()
     except Exception as error:  # The hub's client has errors of many kinds.
-        raise LowtideError(
-            f"cannot get the weights of timm:{name}: {str(error).strip().partition(chr(10))[0]}"
-        ) from error
+        raise LowtideError(f"cannot get the weights of timm:{name}: {first_line(error)}") from error
     shape = list(map(int, sizes)) or [1, *model.pretrained_cfg["input_size"]]
     return model, (torch.zeros(shape),)
