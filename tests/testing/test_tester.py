@@ -117,6 +117,15 @@ def test_a_quantized_program_is_still_held_to_pytorch():
         tester.run_method_and_compare_outputs()
 
 
+def test_a_match_with_a_ruined_quantized_graph_fails():
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 1, bias=False))
+    with torch.no_grad():
+        model[0].bias[0], model[1].weight[:, 0] = 1e4, 0
+    tester = pool_tester("cpu:int8", model).export().to_edge_transform_and_lower().to_executorch()
+    with pytest.raises(AssertionError, match="quantizing has lost it"):
+        tester.run_method_and_compare_outputs()
+
+
 def test_qtol_counts_steps():
     tester = pool_tester("cpu:int8").export().to_edge_transform_and_lower().to_executorch()
     tester.run_method_and_compare_outputs(qtol=1, reference="float")

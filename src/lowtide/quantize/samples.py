@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -28,16 +29,20 @@ def samples(batches: Any, inputs: Sequence[Node]) -> Iterator[list[np.ndarray]]:
 
 
 def _stream(batches: Iterable[Any], types: Mapping[str, TensorType]) -> Iterator[list[np.ndarray]]:
-    calls = 0
-    with tqdm(batches, desc="calibrating", unit="batch", leave=False, disable=None) as progress:
-        for index, batch in enumerate(progress):
+    is_empty = True
+    with tqdm(desc="calibrating", total=length_hint(batches), unit="call", leave=False, disable=None) as progress:
+        for index, batch in enumerate(batches):
             try:
-                for sample in _calls(batch, types):
-                    calls += 1
-                    yield sample
+                calls = list(_calls(batch, types))
             except CalibrationError as error:
                 raise CalibrationError(f"calibration batch {index}: {error}") from None
-    if not calls:
+            if progress.total:
+                progress.total += len(calls) - 1
+            for call in calls:
+                is_empty = False
+                yield call
+                progress.update()
+    if is_empty:
         raise CalibrationError(f"the calibration data is empty: {_REMEDY}")
 
 

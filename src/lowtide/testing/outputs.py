@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from lowtide.frontend.foreign import torch_runner
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.types import FLOATS
 from lowtide.verification.compare import ROUNDING, Comparison, errors, largest, rounding_error
+from lowtide.verification.subject import Subject
+
+Arrays: TypeAlias = Sequence[np.ndarray]
 
 _MOST_NOISE = 0.25  # of the signal, on the very data that the model was calibrated on
 
@@ -33,7 +38,41 @@ class Tolerance:
         return atol + rtol * magnitudes + steps
 
 
-def output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
+@dataclass(frozen=True)
+class Judge:
+    subject: Subject
+    tolerance: Tolerance
+    reference: Literal["quantized", "float"]
+
+    def problems(self, inputs: Arrays, actual: Arrays, exact: Arrays, *, is_calibration: bool) -> Iterator[str]:
+        """What is wrong with the program's outputs, given PyTorch's `exact` ones."""
+        subject = self.subject
+        if len(actual) != len(exact):
+            yield f"it has {len(actual)} outputs, and PyTorch {len(exact)}"
+            return
+        imported = torch_runner(subject.original)(*inputs) if subject.quantizes else exact
+        ideal = subject.run(torch_runner(subject.graph), inputs) if subject.quantizes else exact
+        steps = _output_steps(subject.graph, exact)
+        for i, name in enumerate(subject.signature.output_names):
+            before = Comparison(imported[i], exact[i], Tolerance(least=self.tolerance.least).allowed(exact[i]))
+            after = self._compared(actual[i], exact[i], ideal[i], steps[i])
+            if not before.matches:
+                yield f"{name}, before quantizing: {before.mismatch()}"
+            elif not after.matches:
+                yield f"{name}: {after.mismatch()}" + (f"\n  a quantization step is {steps[i]:.3g}" if steps[i] else "")
+            elif is_calibration and _is_lost(ideal[i], exact[i], steps[i]):
+                yield f"{name}: quantizing has lost it: {Comparison(ideal[i], exact[i], 0).statistics()}"
+
+    def _compared(self, actual: np.ndarray, exact: np.ndarray, ideal: np.ndarray, step: float) -> Comparison:
+        allowed = self.tolerance.allowed(exact, step)
+        if self.reference == "float" and exact.dtype in FLOATS:  # indices follow the ties that quantizing makes
+            return Comparison(actual, exact, allowed)
+        if step and self.tolerance.qtol is None:
+            allowed = allowed + _drift(ideal, exact)
+        return _against_quantized(actual, exact, ideal, allowed)
+
+
+def _output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
     """Each output's quantization step. One that is computed in float from integers gets the step that it would have."""
     levels = min((node.quant.limits[1] for node in graph.nodes if node.quant and not node.is_constant), default=np.inf)
 
@@ -47,7 +86,7 @@ def output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
     return list(map(step, graph.outputs, expected))
 
 
-def drift(ideal: np.ndarray, exact: np.ndarray) -> float:
+def _drift(ideal: np.ndarray, exact: np.ndarray) -> float:
     """How far two right implementations of one quantized graph may part, beyond the last layer's steps.
 
     A tie that rounds the other way grows through later layers, up to the size of quantization's own error. And 16-bit
@@ -58,11 +97,11 @@ def drift(ideal: np.ndarray, exact: np.ndarray) -> float:
     return min(2 * float(errors(ideal, exact).max(initial=0)), largest(exact) / 10) + largest(exact) / 256
 
 
-def against_quantized(
+def _against_quantized(
     actual: np.ndarray, exact: np.ndarray, ideal: np.ndarray, allowed: np.ndarray | float
 ) -> Comparison:
     """`ideal` is the quantized graph's own result. A target that lands nearer to the `exact` one is right too."""
-    if actual.shape != ideal.shape:
+    if (actual.shape, actual.dtype) != (ideal.shape, ideal.dtype):
         return Comparison(actual, ideal, allowed)
     nearest = np.where(errors(actual, exact) < errors(actual, ideal), exact, ideal)
     if ideal.dtype in FLOATS:
@@ -71,11 +110,10 @@ def against_quantized(
     return Comparison(actual, nearest, allowed)
 
 
-def lost_to_quantization(ideal: np.ndarray, exact: np.ndarray, step: float) -> Iterator[str]:
-    """Says so if the quantized graph is too far from the model for a match with it to mean anything."""
+def _is_lost(ideal: np.ndarray, exact: np.ndarray, step: float) -> bool:
+    """Whether the quantized graph is too far from the model for a match with it to mean anything."""
     if exact.dtype not in FLOATS or not exact.size:
-        return
+        return False
     finite = np.isfinite(exact.astype(np.float32))
-    noise = np.sqrt(np.square(errors(ideal, exact)[finite]).sum() / exact.size)
-    if noise > _MOST_NOISE * np.sqrt(np.square(exact[finite].astype(np.float64)).sum() / exact.size) + 3 * step + 1e-6:
-        yield f"quantizing has lost it: {Comparison(ideal, exact, 0).statistics()}"
+    noise, signal = (np.linalg.norm(values[finite]) for values in (errors(ideal, exact), exact.astype(np.float64)))
+    return bool(noise > _MOST_NOISE * signal + (3 * step + 1e-6) * np.sqrt(exact.size))

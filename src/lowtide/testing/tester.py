@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, Self
 
@@ -14,8 +13,6 @@ import torch
 
 from lowtide import compiler
 from lowtide.errors import HarnessError
-from lowtide.frontend.foreign import torch_runner
-from lowtide.ir.types import FLOATS
 from lowtide.program import Program
 from lowtide.quantize import Quantization
 from lowtide.runtime.model import Model, read_file
@@ -24,9 +21,8 @@ from lowtide.targets.placement import place
 from lowtide.testing import operators
 from lowtide.testing.flows import Flow
 from lowtide.testing.operators import DELEGATE_CALL, Operators, parse_name
-from lowtide.testing.outputs import Tolerance, against_quantized, drift, lost_to_quantization, output_steps
+from lowtide.testing.outputs import Judge, Tolerance
 from lowtide.testing.session import SESSION
-from lowtide.verification.compare import Comparison
 from lowtide.verification.reference import run_pytorch, tensors_of
 from lowtide.verification.subject import Subject
 
@@ -168,10 +164,11 @@ class Tester:
         if reference not in ("quantized", "float"):
             raise HarnessError(f"reference is {reference!r}: choose 'quantized' or 'float'")
         arrays = self._subject.checked(self._examples if inputs is None else tensors_of(inputs))
-        tolerance = Tolerance(atol, rtol, qtol, self.least_tolerance)
+        judge = Judge(self._subject, Tolerance(atol, rtol, qtol, self.least_tolerance), reference)
         random = np.random.default_rng(self.seed)
         for run in range(num_runs):
-            if problems := list(self._problems(arrays, tolerance, reference)):
+            is_calibration = self.calibration is None and all(map(np.array_equal, arrays, self._examples))
+            if problems := list(judge.problems(arrays, *self._outputs(arrays), is_calibration=is_calibration)):
                 session = "" if SESSION.seed is None else f", from --lowtide-seed {SESSION.seed}"
                 heading = f"{self.target}:{self.precision} is wrong on run {run + 1} (seed {self.seed}{session})"
                 raise AssertionError("\n".join([heading, *problems, self.program.report.summary()]))
@@ -249,31 +246,6 @@ class Tester:
         """The program's, and PyTorch's."""
         with self._evaluating() as module:
             return self._subject.run(self._model.run, arrays), run_pytorch(self.exported, arrays, module)
-
-    def _problems(self, arrays: Sequence[np.ndarray], tolerance: Tolerance, reference: str) -> Iterator[str]:
-        subject = self._subject
-        actual, exact = self._outputs(arrays)
-        if len(actual) != len(exact):
-            yield f"it has {len(actual)} outputs, and PyTorch {len(exact)}"
-            return
-        steps = output_steps(self.graph, exact)
-        ideal = subject.run(torch_runner(self.graph), arrays) if subject.quantizes else exact
-        imported = torch_runner(subject.original)(*arrays) if subject.quantizes else exact
-        is_calibration = self.calibration is None and all(map(np.array_equal, arrays, self._examples))
-        for i, name in enumerate(subject.signature.output_names):
-            if reference == "float" and exact[i].dtype in FLOATS:  # indices follow the ties that quantizing makes
-                ideal[i] = exact[i]
-            before = Comparison(imported[i], exact[i], replace(tolerance, atol=None, rtol=None).allowed(exact[i]))
-            allowed = tolerance.allowed(exact[i], steps[i])
-            if steps[i] and tolerance.qtol is None and reference == "quantized":
-                allowed = allowed + drift(ideal[i], exact[i])
-            after = against_quantized(actual[i], exact[i], ideal[i], allowed)
-            if not before.matches:
-                yield f"{name}, before quantizing: {before.mismatch()}"
-            elif not after.matches:
-                yield f"{name}: {after.mismatch()}" + (f"\n  a quantization step is {steps[i]:.3g}" if steps[i] else "")
-            elif is_calibration:
-                yield from (f"{name}: {problem}" for problem in lost_to_quantization(ideal[i], exact[i], steps[i]))
 
 
 def _listed(names: Any) -> list[Any]:
