@@ -43,7 +43,7 @@ class Lowered:
             return self.program.run(*self.inputs)
 
     def assert_within(self, expected=None, steps=3, fraction=0.0):
-        """Of `expected`, or else of the graph's own results: in quantization steps, plus a part of the largest value."""
+        """Of `expected`, or else of the graph's own results: in steps, plus a part of the largest value."""
         expected = expected or evaluate(self.graph, self.inputs)
         for ours, theirs, step in zip(self.run(), expected, output_steps(self.graph, expected), strict=True):
             if step:

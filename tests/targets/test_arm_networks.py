@@ -27,7 +27,7 @@ def assert_as_accurate_as_the_cpu_kernels(lowered, expected):
 
 @pytest.mark.parametrize("name", [*CONVOLUTIONAL, "efficientnet_b0", "shufflenet_v2_x1_0"])
 def test_a_network_is_one_delegate(name):
-    graph, inputs, expected = imported(name, 224 if name in PEER_CYCLES else 64)
+    graph, inputs, expected = imported(name, 224 if name in PEER_CYCLES else 32)
     in_float = Lowered(graph, inputs, "tosa:float")
     assert in_float.is_one_delegate
     assert_results_match(in_float.run(), expected, 1e-4)

@@ -81,6 +81,6 @@ def read_stream(data: memoryview) -> Stream:
         _, commands, weights, scratch, inputs, outputs, _ = blocks
         if position != len(data) or commands[:4] not in _COMMAND_FORMATS:
             raise ValueError("its length or its command format is wrong")
-        return Stream(commands, weights, *_COUNT.unpack(scratch), _unpack_tensors(inputs), _unpack_tensors(outputs))
+        return Stream(commands, weights, _COUNT.unpack(scratch)[0], _unpack_tensors(inputs), _unpack_tensors(outputs))
     except (struct.error, ValueError) as error:
         raise FormatError(f"the file is damaged: its Ethos-U payload does not parse ({error})") from error

@@ -95,9 +95,10 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the caller ends this process if it is at work
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(_answer(), replies)
-        replies.flush()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            pickle.dump(_answer(), replies)
+            replies.flush()
 
 
 def _answer() -> tuple[bool, object]:

@@ -48,7 +48,7 @@ def target(
     return replace(shared, prepare=lambda graph: prepare_convolutions(widen_sums_of_powers(graph)), note=STAND_IN)
 
 
-def _payload(settings: vela.Settings, verbose: bool, tosa: bytes, graph: Graph, keep: Keep) -> Payload:
+def _payload(settings: vela.Settings, verbose: bool, tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
     compiled = vela.compile_tosa(tosa, settings, verbose)
     for ending, data in compiled.files.items():
         keep(ending, data)
@@ -57,4 +57,6 @@ def _payload(settings: vela.Settings, verbose: bool, tosa: bytes, graph: Graph, 
     except FormatError as error:
         raise VendorError(f"Vela's output is unusable: {error}") from error
     specs = {key: getattr(settings, key).encode() for key in ("accelerator_config", "system_config", "memory_mode")}
-    return Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates, stand_in=tosa)
+    return Payload(
+        "EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates, stand_in=bytes(tosa)
+    )

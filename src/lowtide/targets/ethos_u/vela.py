@@ -62,7 +62,7 @@ class Compiled:
     files: dict[str, bytes]  # all that Vela wrote, by the end of each name
 
 
-def compile_tosa(tosa: bytes, settings: Settings, verbose: bool = False) -> Compiled:
+def compile_tosa(tosa: bytearray, settings: Settings, verbose: bool = False) -> Compiled:
     """With `verbose`, the files include an estimate for each layer."""
     with tempfile.TemporaryDirectory(prefix="lowtide-") as name:
         source = Path(name, "model.tosa")

@@ -16,5 +16,5 @@ def target(name: str, precision: str, *, intermediates: Folder = None) -> Target
     return tosa_target(name, _FP if precision == "float" else _INT, _payload, intermediates)
 
 
-def _payload(tosa: bytes, graph: Graph, keep: Keep) -> Payload:
+def _payload(tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
     return Payload("TOSABackend", tosa)

@@ -28,7 +28,7 @@ from lowtide.targets.tosa.support import Support
 from lowtide.targets.tosa.tensors import MAX_RANK
 
 Folder: TypeAlias = str | os.PathLike[str] | None
-Keep: TypeAlias = Callable[[str, bytes], None]
+Keep: TypeAlias = Callable[[str, bytes | bytearray], None]
 """Is offered each intermediate file, with the end of its name."""
 
 _TRANSPOSE_RULES: tuple[Rule, ...] = (
@@ -72,7 +72,7 @@ _BEFORE_CALIBRATION = (decompose.division_as_reciprocal, decompose.expand_prelu,
 def tosa_target(
     name: str,
     support: Support,
-    compile: Callable[[bytes, Graph, Keep], Payload],
+    compile: Callable[[bytearray, Graph, Keep], Payload],
     intermediates: Folder,
     rules: Sequence[Rule] = (),
     finish: Callable[[Graph], Graph] = lambda graph: graph,
@@ -109,7 +109,7 @@ def tosa_target(
     )
 
 
-def _keep(folder: Folder, stem: str, ending: str, data: bytes) -> None:
+def _keep(folder: Folder, stem: str, ending: str, data: bytes | bytearray) -> None:
     if folder is None:
         return
     try:

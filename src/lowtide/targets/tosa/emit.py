@@ -24,7 +24,7 @@ def emit_node(node: Node, inputs: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def emit_graph(graph: Graph, tune: Callable[[Tensor], Tensor]) -> bytes:
+def emit_graph(graph: Graph, tune: Callable[[Tensor], Tensor]) -> bytearray:
     made: dict[Node, Tensor] = {}
     for node in graph.nodes:
         is_leaf = isinstance(node.op, ops.Input | ops.Constant)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from lowtide.targets.tosa.table import emits, is_quantized, missing, quant_of, s
 from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, cast, constant, cut, reshape, transpose
 
 
-def fitted(x: Tensor, windows: Sequence[Sliding]) -> tuple[Tensor, dict[str, list[int]]]:
+def fitted(x: Tensor, windows: Sequence[Sliding]) -> tuple[Tensor, dict[str, Any]]:
     """TOSA's last window must end exactly where the padded input does. Gives that input, with `pad` and `stride`."""
     sizes, pads, strides = list(x.shape), [], []
     for axis, window in enumerate(windows, 1):
@@ -43,7 +44,13 @@ def _accumulator_steps(node: Node) -> np.ndarray:
 
 
 def _convolved(
-    operator: str, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int], geometry: dict
+    operator: str,
+    node: Node,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    geometry: dict[str, Any],
 ) -> Tensor:
     wide = accumulator(x.dtype)
     zeros = map(zero_point, node.inputs[:2])

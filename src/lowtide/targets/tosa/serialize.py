@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from lowtide.targets.tosa.tensors import Tensor, in_order
+from lowtide.errors import UnsupportedError
+from lowtide.targets.tosa.tensors import INT48, Tensor, in_order
 
 _DTYPES = {
     "bool": "BOOL",
@@ -23,15 +25,20 @@ _DTYPES = {
 _ATTRIBUTE_NAMES = {"ARGMAX": "ArgMax", "INTDIV": "IntDiv", "MATMUL": "MatMul"}
 _WITH_NAN_MODE = ("ARGMAX", "CLAMP", "MAXIMUM", "MINIMUM", "MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")
 _SHARED_SIZE = 8  # constants up to this size, such as shapes and zero points, are written once
+_APPENDED_BYTES = 4096
+_DATA_FIELD = 10  # where a tensor's vtable locates its fourth field, the data
+_LENGTH, _ALIGNMENT = struct.Struct("<I"), 8
+_MAX_FILE = 2**31 - 1
 
 
-def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytes:
+def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytearray:
     import tosa_serializer as tosa
 
     writer = tosa.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
     block = writer.currRegion.currBasicBlock
     names: dict[Tensor, str] = {}
     shared: dict[object, str] = {}
+    weights: dict[bytes, np.ndarray] = {}
     for tensor in dict.fromkeys([*inputs, *in_order(outputs)]):
         name = names[tensor] = f"{tensor.operator.lower() or 'input'}_{len(names)}"
         dtype = (
@@ -45,13 +52,38 @@ def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytes:
             continue
         if tensor.data.size <= _SHARED_SIZE:
             names[tensor] = shared.setdefault((dtype, tensor.shape, tensor.data.tobytes()), name)
-        if names[tensor] == name:
+        if tensor.data.nbytes > _APPENDED_BYTES and tensor.dtype != INT48:
+            writer.addConst(tensor.shape, dtype, np.zeros(1, tensor.dtype), name)
+            weights[name.encode()] = tensor.data
+        elif names[tensor] == name:
             writer.addConst(tensor.shape, dtype, np.ascontiguousarray(tensor.data), name)
     for tensor in inputs:
         block.addInput(names[tensor])
     for tensor in outputs:
         block.addOutput(names[tensor])
-    return writer.serialize()
+    return _with_weights(writer.serialize(), weights)
+
+
+def _with_weights(outline: bytes, weights: dict[bytes, np.ndarray]) -> bytearray:
+    """Append each weight as a vector, and point its tensor there. The serializer would hold three copies of it."""
+    from tosa.TosaGraph import TosaGraph
+
+    block = TosaGraph.GetRootAs(outline).Regions(0).Blocks(0)
+    places, end = [], len(outline)
+    for tensor in map(block.Tensors, range(block.TensorsLength() if weights else 0)):
+        if (data := weights.get(tensor.Name())) is not None:
+            start = end + _LENGTH.size + -(end + _LENGTH.size) % _ALIGNMENT
+            places.append((tensor._tab.Pos + tensor._tab.Offset(_DATA_FIELD), start, data))
+            end = start + data.nbytes
+    if end > _MAX_FILE:
+        raise UnsupportedError(f"a TOSA file holds at most 2 GiB, and this one needs {end} bytes: quantize the model")
+    file = bytearray(end)
+    file[: len(outline)] = outline
+    for field, start, data in places:
+        _LENGTH.pack_into(file, field, start - _LENGTH.size - field)
+        _LENGTH.pack_into(file, start - _LENGTH.size, data.nbytes)
+        np.ndarray(data.shape, data.dtype, file, start)[...] = data
+    return file
 
 
 def _attributes(tosa: Any, tensor: Tensor) -> Any:

@@ -6,20 +6,20 @@ import tempfile
 from pathlib import Path
 
 from lowtide.ir import Graph
-from lowtide.ir.types import FLOAT16, FLOAT32
+from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.runtime.arm.programs import run_program
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
 from lowtide.targets.tosa.support import INTEGER_DTYPES, Support
 
-_SUPPORT = Support("VGF", (*INTEGER_DTYPES, FLOAT32, FLOAT16))
+_SUPPORT = Support("VGF", (*INTEGER_DTYPES, FLOAT32, FLOAT16, BFLOAT16))
 
 
 def target(name: str, precision: str, *, intermediates: Folder = None) -> Target:
     return tosa_target(name, _SUPPORT, _payload, intermediates)
 
 
-def _payload(tosa: bytes, graph: Graph, keep: Keep) -> Payload:
+def _payload(tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
     with tempfile.TemporaryDirectory(prefix="lowtide-") as folder:
         Path(folder, "model.tosa").write_bytes(tosa)
         run_program("model_converter", "model-converter", "-i", "model.tosa", "-o", "model.vgf", folder=folder)
