@@ -154,6 +154,8 @@ def _wanted(graph: Graph) -> dict[Node, Quant]:
 
 def _on_integers(node: Node, inputs: list[Node], quant: Quant | None) -> Node | None:
     """The node with quantized operands, or None if it has to compute in float."""
+    if quant and node.op == ops.Binary("div") and inputs[0].is_constant and (inputs[0].data == 1).all():
+        inputs = [build.quantize(inputs[0], inputs[0].quant or Quant(quant.dtype, (1.0,))), inputs[1]]  # a reciprocal
     operands = [
         x for x in (inputs[:2] if isinstance(node.op, ops.Conv | ops.Linear) else inputs) if x.type.real.is_float
     ]

@@ -50,7 +50,7 @@ def _run(delegate: Delegate, environment: dict[str, str], *arrays: np.ndarray) -
             )
         except VendorError as error:
             raise VendorError(
-                f"{error}\nIf it found no Vulkan device, install a driver: on Debian, mesa-vulkan-drivers and libvulkan1"
+                f"{error}\nIt needs a Vulkan driver, such as Debian's mesa-vulkan-drivers and libvulkan1"
             ) from None
         return [
             np.load(path).view(type.dtype).reshape(type.sizes)
