@@ -11,19 +11,23 @@ from lowtide.kernels.plan import make_plan
 from lowtide.kernels.processor import host_processor
 from lowtide.kernels.stages.winograd.transform import LARGEST, Transform
 
-# Images, input channels, output channels, height, width, kernel height, kernel width.
+# Images, input channels, output channels, the image's size, the kernel's.
 WINOGRAD_SHAPES = [
-    (1, 32, 40, 27, 30, 3, 3),
-    (2, 40, 33, 13, 18, 3, 3),
-    (1, 48, 48, 22, 21, 5, 5),
-    (1, 64, 64, 17, 17, 1, 7),
-    (1, 128, 120, 7, 8, 3, 3),
+    (1, 32, 40, (27, 30), (3, 3)),
+    (2, 40, 33, (13, 18), (3, 3)),
+    (1, 48, 48, (22, 21), (5, 5)),
+    (1, 64, 64, (17, 17), (1, 7)),
+    (1, 128, 120, (7, 8), (3, 3)),
+    (2, 64, 64, (201,), (5,)),
+    (1, 24, 32, (5, 12, 13), (3, 3, 3)),
+    (2, 40, 48, (3, 16, 12), (1, 3, 3)),
+    (2, 96, 96, (11, 5, 6), (3, 1, 1)),
 ]
 
 
-def winograd_case(images, channels, columns, height, width, *kernel):
-    builder = Builder(height)
-    x, skip = builder.input(images, channels, height, width), builder.input(images, columns, height, width)
+def winograd_case(images, channels, columns, sizes, kernel):
+    builder = Builder(channels)
+    x, skip = builder.input(images, channels, *sizes), builder.input(images, columns, *sizes)
     y = builder.conv(x, columns, [Sliding(size, pad=(size // 2,) * 2) for size in kernel])
     return builder.finish(build.binary("add", y, skip))
 
@@ -49,7 +53,7 @@ def test_transforms_compute_a_correlation(outputs, taps):
 def test_winograd_keeps_nan_and_infinity_where_pytorch_has_them(shape, processor):
     graph, inputs = winograd_case(*shape)
     assert any("winograd" in stage.name for stage in lower(graph, processor))
-    inputs[0][0, 1, 0, 0], inputs[0][0, 2, 5, 6], inputs[0][-1, -1, -1, -2] = np.nan, np.inf, -np.inf
+    inputs[0].flat[[0, inputs[0].size // 3 + 40, -2]] = np.nan, np.inf, -np.inf
     assert_kernels_match_oracle(graph, inputs, processor, tolerance=1e-5)
 
 

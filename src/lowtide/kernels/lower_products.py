@@ -22,6 +22,7 @@ from lowtide.kernels.stages.packing import Matrices
 from lowtide.kernels.stages.products import Product, Run, product_stage
 from lowtide.kernels.stages.winograd import winograd_stages
 from lowtide.kernels.stages.winograd.choice import choose_tiling
+from lowtide.kernels.stages.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.views import View, dense, merge_axes
 
 _MAX_INTEGER_TERMS = 1 << 16  # as many products of bytes as an int32 can sum
@@ -136,24 +137,44 @@ def lower_matmul(context: Context, group: Group, node: Node) -> None:
 
 def lower_conv(context: Context, group: Group, node: Node) -> None:
     assert isinstance(node.op, ops.Conv)
-    processor, groups, order = context.processor, node.op.groups, ops.channels_last_order(node.rank)
-    x = context.view(node.inputs[0])
-    windows = tuple(window.trimmed(length) for window, length in zip(node.op.windows, x.shape[2:], strict=True))
-    formula = context.formula(group, order)
-    if node.inputs[1].is_constant:
-        if groups == x.shape[1] == formula.output.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
-            filters, x = Filters.of(node, integer=False), context.with_innermost(x, [1])
-            if max(windows[-1].pad) > depthwise.MAX_PADDING:
-                x = _padded(context, x, windows, integer=False)
-                windows = tuple(Sliding(window.size, window.stride, window.dilation) for window in windows)
-            context.add(depthwise.depthwise_stage(formula, x, filters.values, filters.dense_bias, windows, processor))
-            return
-        may_transform = groups == 1 and not _is_integer(node)
-        if may_transform and (tiling := choose_tiling(processor, node.type.sizes, x.shape[1], windows)):
-            filters, x = Filters.of(node, integer=False), context.with_innermost(x, [1])
-            context.add(*winograd_stages(formula, x, filters.values, filters.dense_bias, windows, tiling, processor))
-            return
-    _lower_direct(context, formula, node, x, windows, groups)
+    x, groups, is_constant = context.view(node.inputs[0]), node.op.groups, node.inputs[1].is_constant
+    windows = [window.trimmed(length) for window, length in zip(node.op.windows, x.shape[2:], strict=True)]
+    formula = context.formula(group, ops.channels_last_order(node.rank))
+    if is_constant and groups == x.shape[1] == formula.output.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
+        _lower_depthwise(context, formula, node, x, windows)
+    elif not (
+        is_constant and groups == 1 and not _is_integer(node) and _try_winograd(context, formula, node, x, windows)
+    ):
+        _lower_direct(context, formula, node, x, windows, groups)
+
+
+def _lower_depthwise(context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding]) -> None:
+    filters = Filters.of(node, integer=False)
+    if max(windows[-1].pad) > depthwise.MAX_PADDING:
+        x = _padded(context, x, windows, integer=False)
+        windows = [Sliding(window.size, window.stride, window.dilation) for window in windows]
+    x = context.with_innermost(x, [1])
+    context.add(depthwise.depthwise_stage(formula, x, filters.values, filters.dense_bias, windows, context.processor))
+
+
+def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding]) -> bool:
+    flat = plane_formula(formula, windows) if len(windows) <= 3 else None
+    if flat is None:
+        return False
+    flat_windows = plane_windows(windows)
+    channels = node.inputs[1].data[0].size // math.prod(window.size for window in flat_windows)
+    tiling = choose_tiling(context.processor, flat.output.shape, channels, flat_windows)
+    # Frames become images, which strides can say only if they go on evenly from one video to the next.
+    is_ragged = x.shape[0] > 1 and flat.output.shape[0] > x.shape[0] and not windows[0].is_identity
+    if tiling is None or is_ragged:
+        return False
+    if needs_depth_padding(windows):
+        x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], integer=False)
+    filters = Filters.of(node, integer=False)
+    planes = as_planes(flat, context.with_innermost(x, [1]), filters.values, filters.dense_bias, windows)
+    if planes:
+        context.add(*winograd_stages(planes, tiling, context.processor))
+    return planes is not None
 
 
 def _padded(context: Context, x: View, windows: Sequence[Sliding], *, integer: bool) -> View:

@@ -168,9 +168,9 @@ class Kernel(Function):
     def put(self, view: View, site: Site, vector: Value) -> None:
         self.put_stored(view, site, formats.encode(vector, view.dtype, view.quant))
 
-    def prefetch(self, pointer: Value, *, write: bool = False) -> None:
+    def prefetch(self, pointer: Value) -> None:
         """Into the core's private cache. An address outside every buffer is harmless."""
-        access, locality, data = (self.constant(number, "i32") for number in (write, 2, 1))
+        access, locality, data = (self.constant(number, "i32") for number in (0, 2, 1))
         self.call("llvm.prefetch.p0", pointer, access, locality, data)
 
     def maximum(self, a: Value, b: Value) -> Value:

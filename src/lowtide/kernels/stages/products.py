@@ -86,11 +86,9 @@ class _Emitter:
             processor, self.dot, self.rows, self.columns, self.steps, self.width, row_stride, is_even=is_even
         )
         self.row_bytes = row_stride
-        self.left_ahead = (
-            -(-row_stride * self.tile.rows // self.steps)
-            if is_even and row_stride * self.tile.rows <= 64 * self.steps and self.rows > self.tile.rows
-            else 0
-        )
+        # The innermost loop prefetches the next tile's rows, if a line a step is enough for that.
+        pace = -(-row_stride * self.tile.rows // self.loops[-1].length)
+        self.left_pace = pace if pace <= _LINE and self.rows > self.tile.rows and not processor.is_arm else 0
         self.block = self.tile.vectors * processor.lanes
         self.packed = None
         if isinstance(product.right, Matrices):
@@ -202,10 +200,6 @@ class _Emitter:
                 ]
                 for line in range(lines):
                     kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, _LINE))
-                if self.left_ahead:
-                    kernel.prefetch(
-                        kernel.address(kernel.address(rows[-1], self.row_bytes), step + term, self.left_ahead)
-                    )
                 for row, place in enumerate(places):
                     if group > 1:
                         left = kernel.read(place, self.element, group).shuffle(None, [term] * kernel.lanes)
@@ -223,6 +217,9 @@ class _Emitter:
             # NEON multiplies by a lane, so it loads a vector of terms for each row.
             by_lane = kernel.processor.is_arm and run.stride == self.terms_per_step
             for index, group in kernel.tiles(run.length, kernel.lanes if by_lane else 1, state=totals):
+                if self.left_pace:
+                    following = kernel.address(rows[-1], shift * self.left.dtype.itemsize + self.row_bytes)
+                    kernel.prefetch(kernel.address(following, index, self.left_pace))
                 accumulate(shift + index * run.stride, step * run.length + index, group)
 
         descend(0, 0, 0)

@@ -7,15 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from lowtide.ir import Sliding
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.stage import Rows, Stage, same_rows
 from lowtide.kernels.stages.packing import Matrices
 from lowtide.kernels.stages.products import Product, Run, product_stage
-from lowtide.kernels.stages.winograd.ends import input_stage, output_stage
+from lowtide.kernels.stages.winograd.inputs import input_stage
 from lowtide.kernels.stages.winograd.live import live_stage
+from lowtide.kernels.stages.winograd.outputs import output_stage
+from lowtide.kernels.stages.winograd.planes import Planes
 from lowtide.kernels.stages.winograd.transform import Tiling
 from lowtide.kernels.views import View, dense, weights
 
@@ -53,17 +54,9 @@ def _product_stage(products: View, inputs: View, weight: np.ndarray, tiling: Til
     return product_stage(name, product, processor, {Rows(inputs, 1): same_rows})
 
 
-def winograd_stages(
-    formula: Formula,
-    x: View,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    windows: Sequence[Sliding],
-    tiling: Tiling,
-    processor: Processor,
-) -> list[Stage]:
-    """`x` is N, C, H, W with contiguous channels."""
-    tiles = (x.shape[0], *tiling.tiles(*formula.output.shape[2:]))
+def winograd_stages(planes: Planes, tiling: Tiling, processor: Processor) -> list[Stage]:
+    weight, (images, _, *sizes) = planes.weight, planes.formula.output.shape
+    tiles = (images, *tiling.tiles(*sizes))
     products, inputs = (_transformed(tiles, tiling.positions, count, processor.lanes) for count in weight.shape[:2])
     filters = _by_output_vector(weight, processor.lanes)
     filters.buffer.is_cold = not tiling.live_filters
@@ -71,6 +64,8 @@ def winograd_stages(
         multiply = live_stage(products, inputs, filters, tiling, processor)
     else:
         multiply = _product_stage(products, inputs, weight, tiling, processor)
-    finish = output_stage(formula, products, x, filters, bias, windows, tiling, processor)
-    finish.weight_bytes = 0  # it reads the filters only for tiles that are not finite
-    return [input_stage(x, inputs, tiling, windows, processor), multiply, finish]
+    return [
+        input_stage(planes, inputs, tiling, processor),
+        multiply,
+        output_stage(planes, products, filters, tiling, processor),
+    ]

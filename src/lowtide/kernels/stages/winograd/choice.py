@@ -10,7 +10,7 @@ from lowtide.kernels.processor import Processor
 from lowtide.kernels.stage import MEMORY_RATE
 from lowtide.kernels.stages.tiles import choose_tile
 from lowtide.kernels.stages.winograd.live import live_cycles
-from lowtide.kernels.stages.winograd.transform import CYCLES_PER_VECTOR, LARGEST, Tiling, Transform
+from lowtide.kernels.stages.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 
 _MAX_POSITIONS = 36  # rounding errors grow quickly with the size of the transform
 
@@ -22,14 +22,10 @@ def _overlapped(arithmetic: float, weights: int) -> float:
 
 @cache
 def choose_tiling(
-    processor: Processor, shape: tuple[int, ...], channels: int, windows: tuple[Sliding, ...]
+    processor: Processor, shape: tuple[int, ...], channels: int, windows: tuple[Sliding, Sliding]
 ) -> Tiling | None:
     """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic."""
-    if (
-        len(windows) != 2
-        or channels < 8
-        or any(w.stride > 1 or w.dilation > 1 or w.size == 2 or w.size > 7 for w in windows)
-    ):
+    if channels < 8 or any(w.stride > 1 or w.dilation > 1 or w.size == 2 or w.size > 7 for w in windows):
         return None
     images, columns, height, width = shape
     taps = windows[0].size * windows[1].size
@@ -42,9 +38,9 @@ def choose_tiling(
         else:
             arithmetic = choose_tile(processor, None, tiles, columns, channels, across).cycles
             products = tiling.positions * _overlapped(arithmetic, channels * columns)
-        vectors = tiles * tiling.positions * (-(-channels // processor.lanes) + -(-columns // processor.lanes))
+        transforms = sum(transform_cycles(tiles * tiling.positions, count, processor) for count in (channels, columns))
         uneven = (images * down % 2) / (images * down) / 4  # threads that share rows of tiles want an even number
-        return (products + vectors * CYCLES_PER_VECTOR) * (1 + uneven)
+        return (products + transforms) * (1 + uneven)
 
     choices = [[Transform(m, w.size) for m in range(1, LARGEST + 2 - w.size if w.size > 1 else 2)] for w in windows]
     tilings = [Tiling(down, across, live) for down, across in itertools.product(*choices) for live in (False, True)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.kernels.emit.values import Value
+from lowtide.kernels.processor import Processor
 
 # By the transform's size. Of the symmetric sets, which take fewest operations, these magnify rounding errors least.
 _POINTS: dict[int, tuple[float, ...]] = {
@@ -21,7 +22,11 @@ _POINTS: dict[int, tuple[float, ...]] = {
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
 LARGEST = max(_POINTS)
-CYCLES_PER_VECTOR = 4.0
+_CYCLES_PER_VECTOR = 4.0
+
+
+def transform_cycles(positions: int, channels: int, processor: Processor) -> float:
+    return positions * -(-channels // processor.lanes) * _CYCLES_PER_VECTOR
 
 
 @dataclass(frozen=True)

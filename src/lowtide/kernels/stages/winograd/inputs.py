@@ -1,0 +1,77 @@
+"""The transform of the input's tiles."""
+
+from __future__ import annotations
+
+from lowtide.kernels.emit.kernel import Kernel, Site
+from lowtide.kernels.emit.values import Index, Value
+from lowtide.kernels.processor import Processor
+from lowtide.kernels.stage import Banding, Rows, Span, Stage
+from lowtide.kernels.stages.maps import rows_read
+from lowtide.kernels.stages.winograd.planes import Planes
+from lowtide.kernels.stages.winograd.transform import Tiling, Transform, transform_cycles
+from lowtide.kernels.views import View
+
+Cells = list[tuple[Index, Value | None]]
+
+
+def _cells(kernel: Kernel, tile: Index, tiles: int, transform: Transform, pad: int, length: int) -> Cells:
+    """Each cell of a tile on one axis, clamped to the image, and for those that can be padding, whether it is data."""
+    result: Cells = []
+    for step in range(-pad, transform.size - pad):
+        cell = tile * transform.outputs + step
+        if step >= 0 and (tiles - 1) * transform.outputs + step < length:
+            result.append((cell, None))
+        else:
+            inside = kernel.integer(cell).below_unsigned(length).splat(kernel.lanes)
+            result.append((kernel.larger(kernel.smaller(cell, length - 1), 0), inside))
+    return result
+
+
+def _masked(value: Value, inside: Value | None) -> Value:
+    return inside.select(value, 0) if inside else value
+
+
+def input_stage(planes: Planes, output: View, tiling: Tiling, processor: Processor) -> Stage:
+    kernel, x, (down, across, _) = Kernel(processor), planes.x, tiling
+    top, left = (window.pad[0] for window in planes.windows)
+    images, tile_rows, tile_columns = output.shape[:3]
+
+    def emit_tile(
+        image: Index, tile: Index, rows: Cells, columns: Cells, frame: Index, channel: Index, count: int
+    ) -> None:
+        def read(row: Index, column: Index) -> Value:
+            site = Site({(0,): image, (1,): channel, (2,): row, (3,): column}, 1, count)
+            return kernel.get(x, site, frame * planes.frame_stride)
+
+        lines = []
+        for row, row_inside in rows:
+            line = across.forward([_masked(read(row, column), inside) for column, inside in columns])
+            lines.append([_masked(value, row_inside) for value in line])
+        for column, values in enumerate(zip(*lines, strict=True)):
+            for row, value in enumerate(down.forward(values)):
+                site = Site(
+                    {(0, 1, 2): tile, (3,): row * across.size + column, (4,): frame * x.shape[1] + channel}, 4, count
+                )
+                kernel.put(output, site, value)
+
+    image_span, row_span, channels = kernel.span(images), kernel.span(tile_rows), kernel.span(x.shape[1], kernel.lanes)
+    for image in kernel.over(image_span):
+        for tile_row in kernel.over(row_span):
+            rows = _cells(kernel, tile_row, tile_rows, down, top, x.shape[2])
+            for tile_column in kernel.loop(0, tile_columns):
+                columns = _cells(kernel, tile_column, tile_columns, across, left, x.shape[3])
+                tile = (image * tile_rows + tile_row) * tile_columns + tile_column
+                for frame in kernel.loop(0, planes.frames):
+                    for channel, count in kernel.tiles(x.shape[1], kernel.lanes, channels):
+                        emit_tile(image, tile, rows, columns, frame, channel, count)
+
+    def spans(image: int, band: Span) -> list[Span]:
+        return [(image, image + 1), band, (0, x.shape[1])]
+
+    banding = Banding(
+        Rows(output, 1), spans, {Rows(x, 2): rows_read(x.shape[2], down.size, down.outputs, top)}, channels=2
+    )
+    cycles = transform_cycles(output.extent(range(4)), output.shape[4], processor)
+    return kernel.finish(
+        "winograd input", output, cycles, cuts=[0, 1, 2] if tile_rows >= 8 else [0, 2, 1], banding=banding
+    )
