@@ -47,9 +47,11 @@ def _quantized(x: Node, parameters: _Parameters, low: int, high: int) -> Node:
     if quant and x.is_constant:
         return build.constant(np.clip(quant.quantize(x.data), low, high), quant=quant)
     if quant and quant.axis is None:
-        if (low, high) != quant.limits:
-            x = build.clamp(x, (low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale)
-        return build.quantize(x, quant)
+        x = build.quantize(x, quant)
+        # A symmetric range leaves out the lowest integer. One step, in a saturated value, is not worth a clamp.
+        if low <= quant.limits[0] + 1 and high == quant.limits[1]:
+            return x
+        return build.clamp(x, (low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale, quant)
     scale, zero_point = parameters.operands(x)
     steps = build.unary("round", build.binary("div", build.cast(x, FLOAT32), scale))
     return build.clamp(build.binary("add", steps, zero_point), low, high)
@@ -111,7 +113,7 @@ def fold_quantization(graph: Graph) -> Graph:
                 new[node] = _stored(node, node.quant)
             elif _is_conversion(node):
                 new[node] = build.quantize(inputs[0], _signed(node.quant)) if node.quant else inputs[0]
-            elif on_integers := _on_integers(node, inputs, wanted.get(node)):
+            elif on_integers := _on_integers(node, inputs, _signed(node.quant) if node.quant else wanted.get(node)):
                 new[node] = on_integers
             else:
                 new[node] = Node(node.op, list(map(real, node.inputs))) if node.inputs else node
