@@ -15,7 +15,7 @@ from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules, tor
 from lowtide.passes.pooling.rules import ANSWERS
 
 LIMITS = {
-    "image-only": PoolLimits(dilated_max=True, quantized_average="none", reductions=("mean",), image_reductions=True),
+    "mean-only": PoolLimits(dilated_max=True, quantized_average="none", reductions=("mean",)),
     "rich": PoolLimits(
         (1, 2, 3), False, dilated_max=True, counted_padding=True, adaptive=("max", "average"), indices=True
     ),
@@ -75,7 +75,7 @@ def test_every_rewrite_keeps_the_result():
         values = random.standard_normal(shape, np.float32)
         stored = (FLOAT32, INT8, INT16)[seed % 3]
         for limits in LIMITS.values():
-            if not (limits.image_reductions and isinstance(op, ops.PoolIndices)):
+            if "max" in limits.reductions or not isinstance(op, ops.PoolIndices):
                 used.update(check_case(op, values, stored, limits))
         used.update(check_case(op, values, stored, LIMITS["tight"], without=(ops.Conv, ops.Linear)))
     many_bins = ops.Pool("max", (None, None, Adaptive(40)))
@@ -111,7 +111,7 @@ def test_a_window_wholly_in_the_padding(name):
     check_case(ops.PoolIndices(windows), values, FLOAT32, LIMITS[name])
 
 
-@pytest.mark.parametrize("name", ["image-only", "rich", "torch-like"])
+@pytest.mark.parametrize("name", ["mean-only", "rich", "torch-like"])
 def test_a_dynamic_batch_stays_dynamic(name):
     for seed in range(40):
         random = np.random.default_rng(seed)

@@ -34,7 +34,6 @@ class Obstacle(Enum):
     BATCH = "use a batch of 1"
     LENGTH = "pool a smaller tensor"
     KIND = "use a pool over a fixed size"
-    REDUCED_AXES = "reduce the last two axes of an N, C, H, W tensor"
     CELLS = "reduce fewer cells at once"
 
 
@@ -126,8 +125,6 @@ def _reduction_obstacles(node: Node, op: ops.Reduce, limits: PoolLimits) -> Iter
     (x,) = node.inputs
     if op.kind not in limits.reductions:
         yield Obstacle.KIND, f"there is no reduction of the kind {op.kind}"
-    if limits.image_reductions and (x.rank != 4 or op.axes[0] < 2 or node.shape[2:] != (1, 1)):
-        yield Obstacle.REDUCED_AXES, f"a reduction is over H and W, and this one is over axes {op.axes} of {x.type}"
     cells = math.prod(upper_bound(x.shape[axis]) for axis in op.axes)
     if x.quant and x.dtype != INT32 and not op.selects and cells > limits.max_reduction:
         yield Obstacle.CELLS, f"a quantized sum has at most {limits.max_reduction} cells, and this one has {cells}"

@@ -34,5 +34,4 @@ class PoolLimits:
     quantized_average: Literal["none", "same scale", "any scale"] = "any scale"
 
     reductions: tuple[str, ...] = ("sum", "mean", "max", "min", "prod")
-    image_reductions: bool = False  # only over the whole of H and W of an N, C, H, W tensor
     max_reduction: int = UNLIMITED  # the most quantized cells in one sum

@@ -19,14 +19,6 @@ def _reduction(node: Node) -> tuple[ops.Reduce, Node]:
     return node.op, node.inputs[0]
 
 
-def _grouped(x: Node, axes: tuple[int, ...]) -> Node:
-    """Three axes: those before the first of `axes`, all of `axes`, and the others."""
-    before, others = list(range(axes[0])), [axis for axis in range(axes[0], x.rank) if axis not in axes]
-    groups = (before, list(axes), others)
-    moved = build.transpose(x, [axis for group in groups for axis in group])
-    return build.reshape(moved, [product(ops.reorder(x.shape, group)) for group in groups])
-
-
 def reduction_as_pool(node: Node, limits: PoolLimits) -> Node | None:
     """A maximum or a mean of whole axes is a pool with one window."""
     op, x = _reduction(node)
@@ -60,15 +52,6 @@ def sum_from_mean(node: Node, limits: PoolLimits) -> Node | None:
     if x.dtype.itemsize == 2 and not x.quant and cells > 1 << 15:  # the count itself may not fit 16 bits
         return scaled(scaled(mean, 1 << 8, None), cells / (1 << 8), node.quant)
     return scaled(mean, cells, node.quant)
-
-
-def reduce_as_image(node: Node, limits: PoolLimits) -> Node | None:
-    """Make the reduced axes the W of an image whose channels are the axes after them."""
-    op, x = _reduction(node)
-    cells = _grouped(x, op.axes)
-    outer, length, inner = cells.shape
-    image = build.reshape(build.transpose(cells, (0, 2, 1)), (outer, inner, 1, length))
-    return build.reshape(build.apply(ops.Reduce(op.kind, (2, 3)), image, quant=node.quant), node.shape)
 
 
 def partial_sums(node: Node, limits: PoolLimits) -> Node | None:

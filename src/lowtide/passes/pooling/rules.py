@@ -55,7 +55,6 @@ ANSWERS: dict[Obstacle, tuple[Answer, ...]] = {
     Obstacle.BATCH: (axes.fold_batch,),
     Obstacle.LENGTH: (axes.halve_longest_axis,),
     Obstacle.KIND: (reductions.reduction_as_pool, reductions.negated_maximum, reductions.sum_from_mean),
-    Obstacle.REDUCED_AXES: (reductions.reduce_as_image,),
     Obstacle.CELLS: (reductions.partial_sums,),
 }
 
