@@ -52,7 +52,7 @@ class Judge:
             return
         imported = torch_runner(subject.original)(*inputs) if subject.quantizes else exact
         ideal = subject.run(torch_runner(subject.graph), inputs) if subject.quantizes else exact
-        steps = _output_steps(subject.graph, exact)
+        steps = output_steps(subject.graph, exact)
         for i, name in enumerate(subject.signature.output_names):
             before = Comparison(imported[i], exact[i], Tolerance(least=self.tolerance.least).allowed(exact[i]))
             after = self._compared(actual[i], exact[i], ideal[i], steps[i])
@@ -72,7 +72,7 @@ class Judge:
         return _against_quantized(actual, exact, ideal, allowed)
 
 
-def _output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
+def output_steps(graph: Graph, expected: Sequence[np.ndarray]) -> list[float]:
     """Each output's quantization step. One that is computed in float from integers gets the step that it would have."""
     levels = min((node.quant.limits[1] for node in graph.nodes if node.quant and not node.is_constant), default=np.inf)
 
