@@ -56,6 +56,7 @@ LAYERS = {
     "patches": (lambda: nn.Conv2d(3, 8, 16, 16), (1, 3, 32, 48)),
     "dilated at stride 5": (lambda: nn.Conv2d(4, 8, 3, 5, 1, dilation=3), (2, 4, 17, 23)),
     "depthwise at stride 4": (lambda: nn.Conv2d(8, 8, 5, 4, 2, groups=8), (1, 8, 17, 17)),
+    "over time alone": (lambda: nn.Conv3d(4, 8, (3, 1, 1), (2, 1, 1), (1, 0, 0)), (1, 4, 7, 3, 5)),
     "waveform": (lambda: nn.Conv1d(1, 8, 80, 16), (1, 1, 1000)),
     "shuffle": (lambda: nn.Sequential(nn.Conv2d(4, 12, 1), nn.ChannelShuffle(3), nn.MaxPool2d(2)), (1, 4, 6, 6)),
     "long transpose": (lambda: Function(lambda x: x.t()), (9, 1030)),

@@ -28,6 +28,9 @@ def conv3d_as_2d(node: Node) -> Node | None:
     x, weight, *bias = node.inputs
     batch, channels, depth, height, width = x.shape
     window, frames = op.windows[0], node.shape[2]
+    if all(other.is_identity for other in op.windows[1:]):  # over time alone, a frame is one row and nothing is copied
+        x, weight = build.reshape(x, (batch, channels, depth, height * width)), build.reshape(weight, weight.shape[:4])
+        return build.reshape(Node(replace(op, windows=op.windows[:2]), [x, weight, *bias], node.quant), node.shape)
     x = build.transpose(build.reshape(x, (batch, channels, depth, height * width)), (0, 2, 1, 3))
     x = build.pad(x, {1: window.pad})
     taps = [build.slice_axis(x, 1, tap * window.dilation, frames, window.stride) for tap in range(window.size)]
