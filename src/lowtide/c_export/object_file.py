@@ -9,8 +9,9 @@ from lowtide.kernels.abi import RUN_TASK, Region
 from lowtide.kernels.emit.function import Function
 from lowtide.kernels.emit.values import Value
 from lowtide.kernels.machine import compile_object, module_text
-from lowtide.kernels.plan import ALIGNMENT, Plan, make_plan
+from lowtide.kernels.plan import Plan, make_plan
 from lowtide.kernels.processor import Processor
+from lowtide.kernels.regions import ALIGNMENT
 
 _REGIONS: dict[int, str] = {Region.TABLES: "tables", Region.WEIGHTS: "weights"}
 

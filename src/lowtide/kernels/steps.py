@@ -16,7 +16,7 @@ _TASKS_PER_THREAD = 2
 
 
 class Call(NamedTuple):
-    """`shifts` moves thread-local buffers so that the part that this task uses comes first."""
+    """`shifts` has the task's own buffers, and moves each so that the part that this task uses comes first."""
 
     stage: Stage
     spans: list[Span]
@@ -30,6 +30,10 @@ class Step:
     stages: list[Stage]
     tasks: list[list[Call]]
     local: dict[Buffer, int] = field(default_factory=dict)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for stage in self.stages for view in stage.operands]
 
 
 def cut(extent: Extent, parts: int) -> list[Span]:
