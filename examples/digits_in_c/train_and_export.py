@@ -28,7 +28,7 @@ for _ in range(80):
     optimizer.step()
 
 program = lowtide.compile(model.eval(), (images[:1],), precision="int8", calibration=[(x[None],) for x in images[:100]])
-lowtide.export_c(program.to_bytes(), "digits", folder)
+lowtide.export_c(program, "digits", folder)
 
 main = Path(__file__).with_name("main.c")
 subprocess.run(["cc", main, folder / "digits.o", "-I", folder, "-lm", "-o", folder / "classify"], check=True)

@@ -15,11 +15,12 @@ from lowtide.files import write_atomically
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.serialize import decode_graph
 from lowtide.ir.sizes import bind_sizes
+from lowtide.program import Program
 from lowtide.runtime.model import Source, read_cpu_payload
 
 
 def export_c(
-    program: Source,
+    program: Program | Source,
     name: str,
     folder: str | os.PathLike[str],
     triple: str | None = None,
@@ -30,7 +31,7 @@ def export_c(
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise LowtideError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or underscores")
     processor = named_processor(triple, cpu)
-    graph = decode_graph(read_cpu_payload(program))
+    graph = decode_graph(read_cpu_payload(program.to_bytes() if isinstance(program, Program) else program))
     if graph.symbols and not shapes:
         inputs = ", ".join(str(node.type) for node in graph.inputs)
         raise LowtideError(

@@ -6,7 +6,7 @@ from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT64, UI
 from lowtide.kernels.emit.values import Value
 
 # Adding this to a float32 below 2**22 leaves the rounded integer in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def stored_element(dtype: DType) -> str:
@@ -57,7 +57,7 @@ def round_into(value: Value, dtype: DType, low: float, high: float) -> Value:
     """Round half to even and saturate."""
     if dtype.itemsize > 2:
         return cast(saturate(value, low, min(high, 2**31 - 128)).apply("roundeven"), dtype)
-    return narrow((saturate(value, low, high) + _ROUNDER).bitcast("i32"), dtype)
+    return narrow((saturate(value, low, high) + ROUNDER).bitcast("i32"), dtype)
 
 
 def encode(value: Value, dtype: DType, quant: Quant | None) -> Value:

@@ -6,12 +6,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from lowtide.kernels.emit.formats import ROUNDER
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.values import Value
 
 _LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_ROUNDER = 1.5 * 2**23
 # Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -41,8 +41,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _split_exponential(x: Value) -> tuple[Value, Value, Value]:
     """`n`, `r` and `q` with `exp(x) = 2**n * (1 + r * q)`. `n` is in the low bits of an int32."""
-    shifted = x.fma(1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = x.fma(1 / math.log(2), ROUNDER)
+    whole = shifted - ROUNDER
     rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
     return shifted.bitcast("i32"), rest, _polynomial(rest, [1 / math.factorial(power) for power in range(1, 7)])
 
