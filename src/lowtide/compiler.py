@@ -12,7 +12,7 @@ from typing import Any
 from lowtide.errors import LowtideError, UnsupportedError
 from lowtide.formats import pte
 from lowtide.ir import Graph, ops
-from lowtide.ir.serialize import check_limits
+from lowtide.ir.limits import check_limits
 from lowtide.ir.signature import Signature
 from lowtide.passes.simplify import simplify
 from lowtide.program import Program

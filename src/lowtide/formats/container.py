@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from lowtide.errors import FormatError
+from lowtide.ir.memory import align
 
 IDENTIFIER = b"ET12"
 FORMAT_VERSION = 1
@@ -38,10 +39,6 @@ _CHECKSUM = slice(HEADER_SIZE - 16, HEADER_SIZE)
 _SEAL = b"LOWT"
 
 
-def _aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
-
-
 def blob_size(blob: Blob) -> int:
     return blob.nbytes if isinstance(blob, np.ndarray) else len(blob)
 
@@ -50,7 +47,7 @@ def place(blobs: Sequence[Blob]) -> tuple[list[int], int]:
     """Aligned offsets for blobs that follow one another, and where the last one ends."""
     offsets, end = [], 0
     for blob in blobs:
-        offsets.append(_aligned(end))
+        offsets.append(align(end, ALIGNMENT))
         end = offsets[-1] + blob_size(blob)
     return offsets, end
 
@@ -66,7 +63,7 @@ def pack(flatbuffer: bytearray, blobs: Sequence[Blob]) -> memoryview:
     """The whole file. Each blob is copied once, to where `place` puts it; an array may have any strides."""
     offsets, segments_size = place(blobs)
     flatbuffer_size = len(flatbuffer) + HEADER_SIZE - 8
-    start = _aligned(flatbuffer_size)
+    start = align(flatbuffer_size, ALIGNMENT)
     file = allocate(start + segments_size)
     root = int.from_bytes(flatbuffer[:4], "little") + HEADER_SIZE - 8
     extension = (b"eh00", 32, flatbuffer_size, start, segments_size)

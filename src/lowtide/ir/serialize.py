@@ -7,7 +7,6 @@ import math
 import struct
 import types
 import typing
-from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
@@ -17,61 +16,21 @@ import numpy as np
 from lowtide.errors import FormatError, GraphError
 from lowtide.ir import dims
 from lowtide.ir.graph import Graph, Node, Origin
+from lowtide.ir.limits import MAX_AXIS, MAX_DIM_DEPTH, MAX_DIM_TERMS, check_limits, check_node, check_node_count
 from lowtide.ir.memory import align
-from lowtide.ir.ops import OPS, Conv, Input, Iota, Op, Operand, Pool, PoolIndices, Resize
+from lowtide.ir.ops import OPS, Input, Op, Operand
 from lowtide.ir.types import BOOL, DTYPES, Quant, TensorType
 from lowtide.ir.windows import Adaptive, Sampling, Sliding
 
 MAGIC = b"LTGR"
 VERSION = 1
 ALIGNMENT = 64
-MAX_RANK = 16
-MAX_NODES = 1_000_000
-MAX_TENSOR_BYTES = 1 << 36
-MAX_AXIS = 1 << 34
-MAX_DIM_TERMS, MAX_DIM_DEPTH = 100_000, 200
-MAX_WINDOWED = 1 << 26  # cells of an axis that is pooled, convolved, resized or counted: these get tables
 
 _HEADER = struct.Struct("<4sIQ")  # magic, version, length of the description
 _RECORDS: dict[str, type] = OPS | {
     record.__name__: record for record in (Sliding, Adaptive, Sampling, Quant, TensorType, Operand)
 }
 _RECORD_NAMES = {record: name for name, record in _RECORDS.items()}
-
-
-def check_limits(graph: Graph) -> None:
-    """Refuse a graph that no file may hold."""
-    _check_node_count(len(graph.nodes))
-    for node in graph.nodes:
-        _check_node(node)
-
-
-def _check_node_count(count: int) -> None:
-    if count > MAX_NODES:
-        raise FormatError(f"the graph has {count:,} nodes; the limit is {MAX_NODES:,}")
-
-
-def _check_node(node: Node) -> None:
-    if node.rank > MAX_RANK:
-        raise FormatError(f"{node.origin} has {node.rank} axes; the limit is {MAX_RANK}")
-    if node.type.nbytes > MAX_TENSOR_BYTES or max(node.type.max_sizes, default=0) > MAX_AXIS:
-        raise FormatError(
-            f"{node.origin} gives {node.type}; the limits are {MAX_TENSOR_BYTES >> 30} GiB for a tensor "
-            f"and {MAX_AXIS:,} cells for an axis"
-        )
-    if max(_windowed_sizes(node), default=0) > MAX_WINDOWED:
-        raise FormatError(f"{node.origin} has a window or a windowed axis of over {MAX_WINDOWED:,} cells, the limit")
-
-
-def _windowed_sizes(node: Node) -> Iterator[int]:
-    match node.op:
-        case Iota():
-            yield from node.type.max_sizes
-        case Pool(axes=axes) | PoolIndices(axes=axes) | Resize(axes=axes) | Conv(spatial_axes=axes):
-            yield from (tensor.type.max_sizes[axis] for tensor in (node, node.inputs[0]) for axis in axes)
-    for window in getattr(node.op, "windows", ()):
-        if isinstance(window, Sliding):
-            yield from (window.span, window.stride, window.dilation, *window.pad)
 
 
 class _Encoder:
@@ -203,7 +162,7 @@ class _Decoder:
         if not _conforms((op, quant, tuple(origin)), tuple[Op, Quant | None, tuple[str, ...]]):
             raise ValueError("a node has a field of the wrong type")
         node = Node(op, [_element(earlier, index) for index in inputs], quant, Origin(*origin))
-        _check_node(node)
+        check_node(node)
         return node
 
 
@@ -223,7 +182,7 @@ def decode_graph(payload: bytes | bytearray | memoryview) -> Graph:
         raise FormatError(f"the graph has format version {version}, and this Lowtide reads {VERSION}: upgrade Lowtide")
     try:
         description = json.loads(bytes(view[_HEADER.size : _HEADER.size + length]))
-        _check_node_count(len(description["nodes"]) + len(description["dims"]))
+        check_node_count(len(description["nodes"]) + len(description["dims"]))
         decoder = _Decoder(view[align(_HEADER.size + length, ALIGNMENT) :])
         for dim in description["dims"]:
             decoder.add_dim(*dim)

@@ -35,7 +35,8 @@ def fits(shape: Sequence[int], expected: dims.Shape, sizes: dict[str, int]) -> b
 
 def bind_sizes(inputs: Sequence[Node], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    if len(shapes) != len(inputs) or not all(fits(s, node.shape, sizes) for s, node in zip(shapes, inputs, strict=True)):
+    fitting = (fits(shape, node.shape, sizes) for shape, node in zip(shapes, inputs, strict=True))
+    if len(shapes) != len(inputs) or not all(fitting):
         expected = ", ".join(str(node.type) for node in inputs)
         raise InputError(f"expected {expected}, and got shapes {[list(shape) for shape in shapes]}")
     return sizes
