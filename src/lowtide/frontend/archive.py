@@ -7,12 +7,9 @@ archive is read here, and PyTorch's deserializer gets only what has been shown t
 
 from __future__ import annotations
 
-import ast
 import io
 import json
-import re
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,38 +17,12 @@ import torch
 from torch.export import ExportedProgram
 
 from lowtide.errors import FormatError, LowtideError, UnsupportedError
-from lowtide.frontend.nesting import dictionary_keys
-from lowtide.frontend.origins import traced_line
+from lowtide.frontend.inert import Unsafe, inert_copy, unknown_calls
 from lowtide.frontend.quiet import first_line, quietly
-from lowtide.ir import Origin
 
 _MODEL = "models/model.json"
 _EXAMPLES = "data/sample_inputs/model.pt"
 _HOW_TO_SAVE = 'torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2")'
-
-_PLAIN = re.compile(r"[\w.+\-/@ ]*")  # nothing that could end a quotation, or make a call
-_WORD = re.compile(r"[\w.+\-]*")
-_KEPT_METADATA = ("stack_trace", "nn_module_stack")
-_OPERATOR = re.compile(
-    r"torch\.ops\.(aten|prims|quantized_decomposed)\.(?!from_file|save|warn|_print)\w+\.\w+"
-    r"|torch\.ops\.higher_order\.(wrap_with_set_grad_enabled|wrap_with_autocast|cond|while_loop|map_impl|scan)"
-    r"|_operator\.(eq|ne|l[et]|g[et]|neg|pos|mul|add|sub|floordiv|truediv|mod|pow|and_|or_|[lr]shift|getitem)"
-    r"|math\.(trunc|floor|ceil)|torch\._?sym_[a-z]+"
-)
-_ARITHMETIC_NAME = re.compile(
-    r"[a-z]{1,3}\d+|Symbol|Integer|Rational|Float|Add|Mul|Pow|Max|Min|Abs|And|Or|Not|Eq|Ne|true|false|oo|floor|ceiling"
-    r"|(Une|E)quality|(Strict)?(Less|Greater)Than|(Floor|Clean|Ceil|IntTrue|FloatTrue)Div|(Python)?Mod|[LR]Shift|Where"
-    r"|(Ceil|Floor|Trunc|Round)ToInt|(Trunc)?ToFloat|RoundDecimal|PowByNatural|FloatPow|Identity|OpaqueUnaryFn_\w+"
-    r"|Piecewise|ExprCondPair|L|size|stride|storage_offset|math|trunc|ceil|torch|_?sym_[a-z]+|max|min|abs|round"
-)
-_ARITHMETIC_SYNTAX = (
-    ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.Subscript, ast.keyword,
-    ast.Load, ast.operator, ast.unaryop, ast.boolop, ast.cmpop,
-)  # fmt: skip
-
-
-class _Unsafe(Exception):
-    """Something in the archive that PyTorch would execute."""
 
 
 def load_archive(path: Path) -> ExportedProgram:
@@ -69,7 +40,7 @@ def load_archive(path: Path) -> ExportedProgram:
             return _deserialize(path)
         except LowtideError:
             raise
-        except _Unsafe as unsafe:
+        except Unsafe as unsafe:
             raise FormatError(f"{path} is refused, because loading it could run code: it holds {unsafe}") from None
         except Exception as error:
             raise FormatError(
@@ -113,9 +84,9 @@ def _deserialize(path: Path) -> ExportedProgram:
 
     with _package.PT2ArchiveReader(str(path)) as reader:
         _check_tensors(reader)
-        description = _inert(json.loads(reader.read_bytes(_MODEL)))
-        if strangers := [f"  {origin}" for origin in dict.fromkeys(_strangers(description))]:
-            raise UnsupportedError("\n".join([f"{path} has unsupported operators:", *strangers]))
+        description = inert_copy(json.loads(reader.read_bytes(_MODEL)))
+        if unknown := [f"  {origin}" for origin in dict.fromkeys(unknown_calls(description))]:
+            raise UnsupportedError("\n".join([f"{path} has unsupported operators:", *unknown]))
         return serialize.ExportedProgramDeserializer().deserialize(
             serialize._dict_to_dataclass(schema.ExportedProgram, description),
             _package._load_state_dict(reader, "model"),
@@ -128,90 +99,16 @@ def _check_tensors(reader: Any) -> None:
     """Weights and constants must be raw tensors."""
     for kind, prefix in (("weights", "weight_"), ("constants", "tensor_")):
         if f"data/{kind}/model.pt" in reader.get_file_names():
-            raise _Unsafe(f"pickled {kind}. Export it again with PyTorch {torch.__version__}")
-        for name, entry in _inert(json.loads(reader.read_string(f"data/{kind}/model_{kind}_config.json")))[
-            "config"
-        ].items():
+            raise Unsafe(f"pickled {kind}. Export it again with PyTorch {torch.__version__}")
+        listing = inert_copy(json.loads(reader.read_string(f"data/{kind}/model_{kind}_config.json")))
+        for name, entry in listing["config"].items():
             if entry["use_pickle"] or not entry["path_name"].startswith(prefix):
-                raise _Unsafe(f"{name!r} as a pickle. Use a plain tensor for it")
+                raise Unsafe(f"{name!r} as a pickle. Use a plain tensor for it")
 
 
 def _examples(saved: bytes) -> Any:
     try:
         examples = torch.load(io.BytesIO(saved), weights_only=True) if saved else ()
     except Exception as error:
-        raise _Unsafe("example inputs that are not plain tensors. Save it with example_inputs set to None") from error
+        raise Unsafe("example inputs that are not plain tensors. Save it with example_inputs set to None") from error
     return examples if isinstance(examples, tuple) else ()
-
-
-def _strangers(value: Any) -> Iterator[Origin]:
-    """The calls of anything but PyTorch's own tensor operators."""
-    if isinstance(value, dict):
-        for name in (value[key] for key in ("target", "as_operator") if isinstance(value.get(key), str)):
-            if not _OPERATOR.fullmatch(name):
-                metadata = value.get("metadata", {})
-                module = metadata.get("nn_module_stack", "").rpartition(";")[2].partition(",")[2].partition(",")[0]
-                yield Origin(name.removeprefix("torch.ops."), module, traced_line(metadata.get("stack_trace", "")))
-        value = list(value.values())
-    for item in value if isinstance(value, list) else ():
-        yield from _strangers(item)
-
-
-def _inert(value: Any, key: str = "", in_node: bool = False) -> Any:
-    """A copy of the description in which no string can act as code."""
-    if isinstance(value, list):
-        return [_inert(item, key, in_node or key == "nodes") for item in value]
-    if isinstance(value, dict):
-        if key == "metadata" and all(isinstance(item, str) for item in value.values()):
-            return {name: item for name, item in value.items() if name in _KEPT_METADATA}
-        return {_plain(name): _inert(item, name, in_node) for name, item in value.items()}
-    if not isinstance(value, str) or key == "torch_version" or (in_node and key in ("as_string", "as_strings")):
-        return value
-    if key in ("expr_str", "guards_code"):
-        return _arithmetic(value)
-    if key in ("in_spec", "out_spec"):
-        protocol, tree = json.loads(value)
-        return json.dumps([protocol, _builtin_containers(tree, is_input=key == "in_spec")])
-    return _plain(value)
-
-
-def _plain(text: str) -> str:
-    if not _PLAIN.fullmatch(text):
-        raise _Unsafe(f"the name {text[:60]!r}. Use letters, digits and underscores in names")
-    return text
-
-
-def _arithmetic(text: str) -> str:
-    tree = ast.parse(text, mode="eval")
-    for node in ast.walk(tree):
-        match node:
-            case ast.Name(name) | ast.Attribute(attr=name):
-                allowed = bool(_ARITHMETIC_NAME.fullmatch(name))
-            case ast.Constant(value):
-                allowed = bool(_WORD.fullmatch(str(value)))
-            case _:
-                allowed = isinstance(node, _ARITHMETIC_SYNTAX)
-        if not allowed:
-            raise _Unsafe(f"a size that is not plain arithmetic: {text[:60]!r}")
-    return ast.unparse(tree)
-
-
-def _builtin_containers(tree: dict[str, Any], is_input: bool) -> dict[str, Any]:
-    """The nesting with tuples, lists and dictionaries in place of classes, whose modules then need no import."""
-    if tree["type"] is None:
-        return {"type": None, "context": None, "children_spec": []}
-    children = [_builtin_containers(child, is_input) for child in tree["children_spec"]]
-    context = tree["context"]
-    if tree["type"] != "collections.namedtuple" and isinstance(context, str):
-        context = json.loads(context)
-    keys = dictionary_keys(
-        context["dict_context"] if tree["type"] == "collections.defaultdict" else context, len(children)
-    )
-    if keys is None:
-        kind = "list" if tree["type"] == "builtins.list" else "tuple"
-        return {"type": f"builtins.{kind}", "context": "null", "children_spec": children}
-    return {
-        "type": "builtins.dict",
-        "context": json.dumps(_inert(keys) if is_input else keys),
-        "children_spec": children,
-    }
