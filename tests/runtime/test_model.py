@@ -10,11 +10,13 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from support.stock import calls_of
+from support.stock import Function, calls_of
 from torch import nn
 
 import lowtide
 from lowtide.errors import InputError, VendorError
+from lowtide.formats import pte
+from lowtide.runtime.host_calls import excerpt
 from lowtide.targets import TARGETS
 
 RUNNABLE = ("cpu", "portable", "xnnpack", "openvino")
@@ -185,3 +187,18 @@ def test_a_missing_vendor_package_names_the_extra(monkeypatch):
     assert not TARGETS["openvino"].can_compile
     with pytest.raises(VendorError, match=r"lowtide\[openvino\]"):
         lowtide.compile(_model(), (torch.from_numpy(X),), "openvino")
+
+
+def test_each_run_of_fallbacks_becomes_a_program_of_only_its_own_values():
+    def alternating(x):
+        for _ in range(8):
+            x = x.tanh().index_put((x.argmax(0)[:1],), x[:1], accumulate=True).cumsum(1)
+        return x
+
+    x = torch.rand(4, 6, generator=torch.Generator().manual_seed(0))
+    program = lowtide.compile(Function(alternating), (x,), "openvino")
+    np.testing.assert_allclose(program(x), alternating(x), rtol=1e-4)
+    whole = pte.read_program(memoryview(program.to_bytes()))
+    last = whole.calls[-1]
+    part = excerpt(whole, [last], last.args[:1], whole.outputs)
+    assert last.operator == "aten::cumsum.out" and len(part.values) == 4 < len(whole.values) / 8

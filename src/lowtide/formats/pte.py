@@ -13,11 +13,11 @@ from lowtide.errors import FormatError
 from lowtide.formats import container, flat
 from lowtide.formats.container import Blob
 from lowtide.formats.pte_schema import IN_SEGMENT, PROGRAM, SCALAR_TYPES
+from lowtide.ir.limits import MAX_RANK
 
 T = TypeVar("T")
 
 SCALARS_SPEC = "lowtide.scalars"
-MAX_RANK = 16
 MAX_AXIS = 2**31 - 1
 MAX_ARENA_BYTES = 1 << 38
 
@@ -79,12 +79,15 @@ class DelegateCall:
     args: tuple[int, ...]
 
 
+Call: TypeAlias = KernelCall | DelegateCall
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     values: Sequence[Value]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    calls: Sequence[KernelCall | DelegateCall]
+    calls: Sequence[Call]
     arena_bytes: int
     named_data: Mapping[str, Blob] = field(default_factory=dict)
 
@@ -249,7 +252,7 @@ def _read_value(entry: Any, arena_bytes: int, constants: memoryview, offsets: Se
     return Tensor(dtype, sizes, bool(record["dynamic"]), offset)
 
 
-def _read_call(entry: Any, plan: flat.Record, segments: Sequence[memoryview]) -> KernelCall | DelegateCall:
+def _read_call(entry: Any, plan: flat.Record, segments: Sequence[memoryview]) -> Call:
     _require(entry, "an instruction is empty")
     kind, call = entry
     if kind == "KernelCall":
@@ -272,4 +275,7 @@ def _check_references(program: Program) -> None:
             _require(type(_item(program.values, index)) is wanted, "a list holds a value of the wrong kind")
     for call in program.calls:
         for index in call.args:
-            program.tensor(index) if isinstance(call, DelegateCall) else _item(program.values, index)
+            if isinstance(call, DelegateCall):
+                program.tensor(index)
+            else:
+                _item(program.values, index)

@@ -1,8 +1,4 @@
-"""Running a program call by call, for delegates that Lowtide runs itself.
-
-Conversions at a delegate's boundary are done in NumPy, so that they need no ExecuTorch. Each run of other kernel calls
-becomes a program of its own for the stock runtime.
-"""
+"""Running a program call by call, for delegates that Lowtide runs itself."""
 
 from __future__ import annotations
 
@@ -15,38 +11,33 @@ import numpy as np
 
 from lowtide.errors import FormatError
 from lowtide.formats import pte
-from lowtide.ir.types import Quant, TensorType
+from lowtide.ir.types import TensorType
 from lowtide.runtime.delegate import RUNNERS, Delegate, Runner
+from lowtide.runtime.host_calls import CONVERSIONS, excerpt, open_conversion
 from lowtide.runtime.stock import open_stock
-
-_QUANTIZE = "quantized_decomposed::quantize_per_tensor.out"
-_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor.out"
-_CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", "aten::view_copy.out")
-
-_Call = pte.KernelCall | pte.DelegateCall
 
 
 class _Step(NamedTuple):
     run: Runner
     reads: tuple[int, ...]
     writes: tuple[int, ...]
+    last_reads: tuple[int, ...]  # no later step needs these
 
 
-def _with_scalars(program: pte.Program, call: _Call) -> _Call:
+def _with_scalars(program: pte.Program, call: pte.Call) -> pte.Call:
     if not isinstance(call, pte.DelegateCall) or pte.SCALARS_SPEC not in call.specs:
         return call
-    args = tuple(
-        int(word) if word.isdigit() and len(word) < 10 else -1 for word in call.specs[pte.SCALARS_SPEC].split()
-    )
+    words = call.specs[pte.SCALARS_SPEC].split()
+    args = tuple(int(word) if word.isdigit() and len(word) < 10 else -1 for word in words)
     for index in args:
         program.tensor(index)
     return replace(call, args=args)
 
 
-def _groups(calls: Sequence[_Call]) -> Iterator[list[_Call]]:
+def _groups(calls: Sequence[pte.Call]) -> Iterator[list[pte.Call]]:
     for is_kernel, run in itertools.groupby(calls, lambda call: isinstance(call, pte.KernelCall)):
         members = list(run)
-        if is_kernel and any(isinstance(c, pte.KernelCall) and c.operator not in _CONVERSIONS for c in members):
+        if is_kernel and any(isinstance(c, pte.KernelCall) and c.operator not in CONVERSIONS for c in members):
             yield members
         else:
             yield from ([call] for call in members)
@@ -55,29 +46,6 @@ def _groups(calls: Sequence[_Call]) -> Iterator[list[_Call]]:
 def _variables(program: pte.Program, used: Sequence[int]) -> list[int]:
     tensors = (i for i in dict.fromkeys(used) if isinstance(program.values[i], pte.Tensor))
     return [index for index in tensors if program.tensor(index).data is None]
-
-
-def _conversion(program: pte.Program, call: pte.KernelCall) -> Runner:
-    source, result = (program.tensor(index) for index in (call.args[0], call.args[-1]))
-    arguments: list[pte.Value] = [program.values[index] for index in call.args[1:3]]
-    scale, zero_point, *_ = [*arguments, None, None]
-    integers = {_QUANTIZE: result.dtype, _DEQUANTIZE: source.dtype}.get(call.operator)
-    if source.nbytes // source.dtype.itemsize != result.nbytes // result.dtype.itemsize:
-        raise FormatError("the file is damaged: a conversion changes a tensor's size")
-    quant = None
-    if integers is not None:
-        if not (isinstance(scale, float) and isinstance(zero_point, int) and integers.kind in "iu"):
-            raise FormatError("the file is damaged: a conversion has bad arguments")
-        quant = Quant(integers, (scale,), zero_point)
-
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        x = source.data if source.data is not None else arrays[0]
-        with np.errstate(all="ignore"):
-            if quant:
-                x = quant.quantize(x) if call.operator == _QUANTIZE else quant.dequantize(x)
-            return [x.astype(result.dtype, copy=not quant).reshape(result.sizes)]
-
-    return run
 
 
 def _steps(program: pte.Program, stand_ins: Sequence[bytes | None], threads: int | None) -> Iterator[_Step]:
@@ -99,16 +67,13 @@ def _steps(program: pte.Program, stand_ins: Sequence[bytes | None], threads: int
             run = Delegate(call.backend, memoryview(call.data), call.specs, inputs, outputs, threads, stand_in).open()
         elif isinstance(call, pte.DelegateCall) or not writes:
             raise FormatError("the file is damaged: it has a call that Lowtide does not write")
-        elif len(group) == 1 and call.operator in _CONVERSIONS and writes == call.args[-1:] != call.args[:1]:
-            run = _conversion(program, call)
+        elif len(group) == 1 and call.operator in CONVERSIONS and writes == call.args[-1:] != call.args[:1]:
+            run = open_conversion(program, call)
         else:
             writes = tuple(index for index in writes if last_use[index] > position)
-            wanted = set(used)
-            values = [value if index in wanted else None for index, value in enumerate(program.values)]
-            part = replace(program, values=values, inputs=reads, outputs=writes, calls=group, named_data={})
-            run = open_stock(pte.write_program(part), None)
+            run = open_stock(pte.write_program(excerpt(program, group, reads, writes)), None)
         known.update(writes)
-        yield _Step(run, reads, writes)
+        yield _Step(run, reads, writes, tuple(index for index in reads if last_use[index] == position))
     if not known.issuperset(program.outputs):
         raise FormatError("the file is damaged: nothing writes one of its outputs")
 
@@ -121,6 +86,8 @@ def open_steps(program: pte.Program, stand_ins: Sequence[bytes | None], threads:
         values = dict(zip(inputs, arrays, strict=True))
         for step in steps:
             values.update(zip(step.writes, step.run(*(values[index] for index in step.reads)), strict=True))
+            for index in step.last_reads:
+                del values[index]
         return [values[index] for index in outputs]
 
     return run

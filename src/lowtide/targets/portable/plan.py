@@ -48,7 +48,7 @@ class OptionalTensors(tuple):
 class Plan:
     def __init__(self) -> None:
         self.values: list[pte.Value] = []
-        self.calls: list[pte.KernelCall | pte.DelegateCall] = []
+        self.calls: list[pte.Call] = []
         self.named_data: dict[str, Blob] = {}
         self.slots: dict[Node, Slot] = {}
         self._inputs: list[Slot] = []

@@ -1,0 +1,63 @@
+"""Running the kernel calls between delegates.
+
+Conversions at a delegate's boundary are done in NumPy, so that they need no ExecuTorch. Each run of other kernel calls
+becomes a program of its own for the stock runtime.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lowtide.errors import FormatError
+from lowtide.formats import pte
+from lowtide.ir.types import Quant
+from lowtide.runtime.delegate import Runner
+
+_QUANTIZE = "quantized_decomposed::quantize_per_tensor.out"
+_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor.out"
+CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", "aten::view_copy.out")
+
+
+def open_conversion(program: pte.Program, call: pte.KernelCall) -> Runner:
+    source, result = (program.tensor(index) for index in (call.args[0], call.args[-1]))
+    arguments: list[pte.Value] = [program.values[index] for index in call.args[1:3]]
+    scale, zero_point, *_ = [*arguments, None, None]
+    integers = {_QUANTIZE: result.dtype, _DEQUANTIZE: source.dtype}.get(call.operator)
+    if source.nbytes // source.dtype.itemsize != result.nbytes // result.dtype.itemsize:
+        raise FormatError("the file is damaged: a conversion changes a tensor's size")
+    quant = None
+    if integers is not None:
+        if not (isinstance(scale, float) and isinstance(zero_point, int) and integers.kind in "iu"):
+            raise FormatError("the file is damaged: a conversion has bad arguments")
+        quant = Quant(integers, (scale,), zero_point)
+
+    def run(*arrays: np.ndarray) -> list[np.ndarray]:
+        x = source.data if source.data is not None else arrays[0]
+        with np.errstate(all="ignore"):
+            if quant:
+                x = quant.quantize(x) if call.operator == _QUANTIZE else quant.dequantize(x)
+            return [x.astype(result.dtype, copy=not quant).reshape(result.sizes)]
+
+    return run
+
+
+def excerpt(
+    program: pte.Program, calls: Sequence[pte.Call], inputs: Sequence[int], outputs: Sequence[int]
+) -> pte.Program:
+    """The calls as a program with only their own values, so that its size does not grow with the rest."""
+    # They keep their order, because the stock runtime reads a list's members before the list.
+    used = sorted(set(pte.with_members(program.values, (index for call in calls for index in call.args))))
+    numbers = {index: number for number, index in enumerate(used)}
+
+    def renumbered(indices: Sequence[int]) -> tuple[int, ...]:
+        return tuple(-1 if index == -1 else numbers[index] for index in indices)
+
+    values = [
+        replace(value, items=renumbered(value.items)) if isinstance(value, pte.List) and value.references else value
+        for value in (program.values[index] for index in used)
+    ]
+    calls = [replace(call, args=renumbered(call.args)) for call in calls]
+    return pte.Program(values, renumbered(inputs), renumbered(outputs), calls, program.arena_bytes)
