@@ -32,7 +32,7 @@ def test_an_operator_gives_pytorchs_result(name):
 
 
 # The later seeds hold patterns that a vendor's own passes get wrong, or that need many axes.
-@pytest.mark.parametrize("seed", [*range(20), 163, 192, 295, 505, 585, 720, 865, 1450, 1637, 1802])
+@pytest.mark.parametrize("seed", [*range(20), 163, 192, 295, 505, 585, 720, 865, 1382, 1450, 1637, 1802])
 @pytest.mark.filterwarnings("ignore:OpenVINO's integer passes")
 def test_a_random_graph_matches_the_evaluator(seed):
     graph, inputs = random_graph(seed)
@@ -44,6 +44,15 @@ def test_a_random_graph_matches_the_evaluator(seed):
         scheme = Scheme("int8", Quantization(rounding="nearest"), get_target(target, "int8").constraints)
         rounded = quantize(graph, [inputs], lambda graph: lambda *arrays: evaluate(graph, arrays), scheme)
         assert_results_match(compile_graph(rounded, target, "int8").run(*inputs), evaluate(rounded, inputs), 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], ids=str)
+def test_integer_division_is_right_at_the_ends_of_the_range(dtype):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    values = torch.tensor([low, low + 1, low // 2, 0, 5, 10, high // 2, high], dtype=dtype)
+    model = Function(lambda a, b: (a % b, a.fmod(b), a // b, a.div(b, rounding_mode="trunc")))
+    inputs = (values[:, None], values[values != 0])
+    assert_results_match(lowtide.compile(model, inputs, "portable").run(*inputs), pytorch_results(model, inputs))
 
 
 FOREIGN = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lowtide.ir import Node, build, ops
-from lowtide.ir.types import INTEGERS
+from lowtide.ir.types import INT64, INTEGERS
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
 from lowtide.passes.precision import NARROW_FLOATS, in_float32
@@ -63,6 +63,8 @@ def _check_operator(node: Node) -> Refusal | None:
             return lacks(_RUNTIME, node)
         case ops.Binary("remainder") if node.dtype in INTEGERS:
             return Refusal("the stock integer remainder keeps the dividend's sign", "use torch.fmod")
+        case ops.Binary("fmod" | "trunc_div") if node.dtype == INT64:
+            return Refusal("the stock kernel rounds int64 to 53 bits", "use int32")
         case ops.Softmax(masked=True):
             return Refusal("the stock softmax gives NaN for a wholly masked row", "call softmax yourself")
         case ops.Conv(windows) if len(windows) > 2:
@@ -81,11 +83,17 @@ def pad_before_convolution(node: Node) -> Node | None:
     return Node(replace(node.op, windows=windows), [build.pad(x, pads), *parameters], node.quant)
 
 
-def remainder_from_fmod(node: Node) -> Node | None:
-    if node.op != ops.Binary("remainder"):
+def from_floor_division(node: Node) -> Node | None:
+    """The other integer divisions, from the one that is exact. A product that wraps round cancels in the difference."""
+    if not isinstance(node.op, ops.Binary) or node.op.function not in ("remainder", "fmod", "trunc_div"):
         return None
     a, b = node.inputs
-    return build.binary("fmod", build.binary("add", build.binary("fmod", a, b), b), b)
+    quotient = build.binary("floor_div", a, b)
+    if node.op.function != "remainder":
+        is_inexact = build.binary("ne", build.binary("mul", quotient, b), a)
+        was_rounded_down = build.binary("and", is_inexact, build.binary("lt", quotient, 0))
+        quotient = build.binary("add", quotient, build.cast(was_rounded_down, node.dtype))
+    return quotient if node.op.function == "trunc_div" else build.binary("sub", a, build.binary("mul", quotient, b))
 
 
 RULES = (
@@ -100,5 +108,5 @@ RULES = (
     decompose.conv3d_as_2d,
     decompose.resize_by_axis,
     pad_before_convolution,
-    remainder_from_fmod,
+    from_floor_division,
 )
