@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import tempfile
 import warnings
 from functools import partial
+from typing import IO, Any
 
 from lowtide.errors import LowtideError
 from lowtide.ir import Graph
@@ -25,13 +27,48 @@ _SETTINGS = {
 }
 
 
-def _export(graph: Graph, device: str, **settings: str) -> io.BytesIO:
+class _Spool(io.BytesIO):
+    """OpenVINO exports only to a BytesIO. This one passes everything on to a file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return self.file.write(data)
+        except OSError as error:  # OpenVINO would swallow it
+            self.failure = error
+            return 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self.file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self.file.tell()
+
+
+def _compile(graph: Graph, device: str, settings: dict[str, str]) -> Any:
     model = convert(graph)
     compiled = core().compile_model(model, device, _SETTINGS.get(device.partition(".")[0], {}) | settings)
     if [port.shape for port in compiled.outputs] != [port.shape for port in model.outputs]:
         raise RuntimeError("its passes changed the shape of an output")
-    compiled.export_model(stream := io.BytesIO())
-    return stream
+    return compiled
+
+
+def _export(graph: Graph, device: str, **settings: str) -> io.BytesIO:
+    """By way of a file, so that the export is never in memory beside the compiled model's copy of the weights."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            _compile(graph, device, settings).export_model(spool := _Spool(file))
+            if spool.failure:
+                raise spool.failure
+            file.seek(0)
+            return io.BytesIO(file.read())
+    except OSError as error:
+        raise LowtideError(
+            f"cannot write a temporary file: {error.strerror}: set TMPDIR to a folder with room"
+        ) from error
 
 
 def emit(device: str, graph: Graph, number: int) -> Payload:

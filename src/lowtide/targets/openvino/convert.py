@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.ir import Graph, Node, Quant, TensorType
+from lowtide.ir import Graph, Node, Quant, TensorType, ops
 from lowtide.ir.types import FLOAT32
 from lowtide.runtime.openvino import as_tensor
 from lowtide.targets.openvino.operators import OPERATORS, element_type, opset, ov, reshaped
@@ -53,10 +53,36 @@ def _keeps_quantization(node: Node) -> bool:
     return node.op.selects and alike
 
 
+def _holds_several_constants(node: Node) -> bool:
+    while node.op.selects and len(node.inputs) == 1:
+        (node,) = node.inputs
+    return node.is_constant and node.data.size > 1
+
+
+def _scaled_by_channel(graph: Graph) -> set[Node]:
+    """The operations that may have scaled or shifted each channel by its own constant since the last FakeQuantize."""
+    found: set[Node] = set()
+    for node in graph.operations:
+        scales = isinstance(node.op, ops.Binary) and any(map(_holds_several_constants, node.inputs))
+        if scales or any(x in found and not x.quant for x in node.inputs):
+            found.add(node)
+    return found
+
+
+def _fenced(real: Any) -> Any:
+    """The same to a FakeQuantize, but nothing before it can be folded into one.
+
+    The CPU plugin folds a constant for each channel into a FakeQuantize after it has noted that one range serves all
+    channels, and its kernel then gives them all the first channel's constant.
+    """
+    return opset.maximum(real, np.finfo(np.float32).min)
+
+
 def convert(graph: Graph) -> Any:
     """The model takes and gives a scalar as a vector of one. Each result has a node of its own, as it must."""
     parameters = [opset.parameter(node.type.sizes or (1,), element_type(node.dtype)) for node in graph.inputs]
     values: dict[Node, Any] = {}
+    scaled = _scaled_by_channel(graph)
     for node, parameter in zip(graph.inputs, parameters, strict=True):
         values[node] = _real(parameter if node.rank else reshaped(parameter, ()), node.type)
     for node in graph.nodes[len(graph.inputs) :]:
@@ -64,7 +90,9 @@ def convert(graph: Graph) -> Any:
             values[node] = _real(_constant(node.data), node.type)
         else:
             value = OPERATORS[type(node.op)](node, node.op, *(values[source] for source in node.inputs))
-            values[node] = _fake_quantize(value, node.quant) if node.quant and not _keeps_quantization(node) else value
+            if node.quant and not _keeps_quantization(node):
+                value = _fake_quantize(_fenced(value) if node in scaled else value, node.quant)
+            values[node] = value
     results = [reshaped(_stored(values[node], node.type), node.type.sizes or (1,)) for node in graph.outputs]
     model = ov.Model([opset.result(value) for value in results], parameters, "forward")
     # Otherwise a float input to int8 weights is quantized anew on each call.

@@ -31,24 +31,7 @@ def reshaped(x: Any, shape: Any) -> Any:
 
 _SAME_NAMES = "abs cos erf exp floor log mish sigmoid sign sin softplus sqrt tanh"
 UNARY: dict[str, Callable[[Any], Any]] = {
-    **{
-        name: getattr(opset, name)
-        for name in [
-            "abs",
-            "cos",
-            "erf",
-            "exp",
-            "floor",
-            "log",
-            "mish",
-            "sigmoid",
-            "sign",
-            "sin",
-            "softplus",
-            "sqrt",
-            "tanh",
-        ]
-    },
+    **{name: getattr(opset, name) for name in _SAME_NAMES.split()},
     "ceil": opset.ceiling,
     "gelu": lambda x: opset.gelu(x, "ERF"),
     "gelu_tanh": lambda x: opset.gelu(x, "TANH"),
