@@ -98,7 +98,7 @@ def pad(x: Node, pads: Mapping[int, tuple[Dim, Dim]], value: float = 0.0) -> Nod
 def concat(parts: Sequence[Node], axis: int, quant: Quant | None = None) -> Node:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:
-        return quantize(parts[0], quant) if quant else parts[0]
+        return quantize(parts[0], quant)
     return apply(ops.Concat(axis), *parts, quant=quant)
 
 
@@ -117,9 +117,9 @@ def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype == dtype and not x.quant else apply(ops.Cast(dtype), x)
 
 
-def quantize(x: Node, quant: Quant) -> Node:
-    """Quantize a float tensor, or move a quantized one to another quantization."""
-    return x if x.quant == quant else apply(ops.Cast(FLOAT32), x, quant=quant)
+def quantize(x: Node, quant: Quant | None) -> Node:
+    """Quantize a float tensor, or move a quantized one to another quantization. None leaves it as it is."""
+    return x if quant is None or x.quant == quant else apply(ops.Cast(FLOAT32), x, quant=quant)
 
 
 def unary(function: str, x: Node, alpha: float = 0.0, quant: Quant | None = None) -> Node:
@@ -167,5 +167,5 @@ def reduce(
     """Reduce `axes` to size 1."""
     longer = tuple(sorted(axis for axis in set(axes) if x.shape[axis] != 1))
     if not longer:
-        return quantize(x, quant) if quant else x
+        return quantize(x, quant)
     return apply(ops.Reduce(kind, longer), x, quant=quant)

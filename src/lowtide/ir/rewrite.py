@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -19,17 +20,26 @@ def rule_name(rule: Rule) -> str:
     return str(getattr(getattr(rule, "func", rule), "__name__", rule))
 
 
+def try_rule(rule: Rule, node: Node) -> Node | None:
+    """The rule's replacement for the node, if it has one. It must have the node's type, and inherits its origin."""
+    with originating(node.origin):
+        replacement = rule(node)
+    if replacement is None or replacement is node:
+        return None
+    if replacement.type != node.type:
+        raise AssertionError(f"{rule_name(rule)} turned {node.type} into {replacement.type}")
+    return replacement
+
+
 class Rewriter:
     """One pass over a graph, inputs first. The nodes that a rule builds are offered to the rules in turn.
 
-    A replacement must have the type of the node that it replaces, and inherits its origin. `limit` stops after that
-    many rewrites, to bisect a faulty one.
+    `limit` stops after that many rewrites, to bisect a faulty one.
     """
 
     def __init__(self, graph: Graph, limit: int | None = None) -> None:
         self.graph = graph
-        self.limit = limit
-        self.applied: list[tuple[str, Node]] = []
+        self._rewrites_left = math.inf if limit is None else limit
         self._uses = Counter(source for node in graph.nodes for source in node.inputs) + Counter(graph.outputs)
         self._settled: dict[Node, Node] = {}
 
@@ -50,16 +60,9 @@ class Rewriter:
                 self._uses[result] += self._uses[node]
 
     def _rewritten(self, node: Node, rules: Sequence[Rule]) -> Node:
-        if self.limit is not None and len(self.applied) >= self.limit:
-            return node
-        with originating(node.origin):
-            for rule in rules:
-                replacement = rule(node)
-                if replacement is None or replacement is node:
-                    continue
-                if replacement.type != node.type:
-                    raise AssertionError(f"{rule_name(rule)} turned {node.type} into {replacement.type}")
-                self.applied.append((rule_name(rule), node))
+        for rule in rules if self._rewrites_left else ():
+            if replacement := try_rule(rule, node):
+                self._rewrites_left -= 1
                 fresh = topological([replacement], self._settled)
                 self._uses.update(source for new in fresh for source in new.inputs)
                 self._release(node.inputs, replacement)

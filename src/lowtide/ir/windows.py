@@ -108,6 +108,13 @@ class Adaptive:
 Window: TypeAlias = Sliding | Adaptive
 
 
+def covers_axis(window: Window, length: Dim) -> bool:
+    """Whether there is one output, which reads every cell and counts no others."""
+    if isinstance(window, Adaptive) or not isinstance(length, int):
+        return window == Adaptive(1)
+    return window.output_size(length) == 1 and window.cells(length)[1][0] == window.divisors(length)[0] == length
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Resampling to `outputs` cells. `step` is input cells per output cell, where it is not `length / outputs`."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lowtide.ir.graph import Graph, Node, Origin, originating, topological
+from lowtide.ir.graph import Graph, Node, Origin, topological
 from lowtide.ir.ops import Constant, Input
-from lowtide.ir.rewrite import Rule, rule_name
+from lowtide.ir.rewrite import Rule, rule_name, try_rule
 
 # Rules that keep undoing each other end in a refusal here.
 MAX_DEPTH = 24
@@ -55,13 +55,8 @@ class _Trial:
     def replace(self, node: Node, depth: int = 0) -> tuple[Node, list[str]] | None:
         """The first replacement that works out, and the rules that it took."""
         for rule in self.rules if depth < MAX_DEPTH else ():
-            with originating(node.origin):
-                replacement = rule(node)
-            if replacement is None or replacement is node:
-                continue
-            if replacement.type != node.type:
-                raise AssertionError(f"{rule_name(rule)} turned {node.type} into {replacement.type}")
-            if outcome := self._lower_pieces(replacement, depth + 1):
+            replacement = try_rule(rule, node)
+            if replacement and (outcome := self._lower_pieces(replacement, depth + 1)):
                 return outcome[0], [rule_name(rule), *outcome[1]]
         return None
 

@@ -107,11 +107,7 @@ def _follows_normalization(node: Node) -> bool:
 def average_first(is_shared: IsShared, node: Node) -> Node | None:
     """An average commutes with the pointwise convolution before it, which then has fewer positions to compute."""
     (conv,) = node.inputs
-    if (
-        not isinstance(conv.op, ops.Conv)
-        or is_shared(conv)
-        or not all(window.is_identity for window in conv.op.windows)
-    ):
+    if not isinstance(conv.op, ops.Conv) or is_shared(conv) or not all(w.is_identity for w in conv.op.windows):
         return None
     match node.op:
         case ops.Reduce("mean", axes):

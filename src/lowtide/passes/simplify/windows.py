@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from lowtide.ir import Adaptive, Node, Sliding, Window, build, ops
-from lowtide.ir.dims import Dim
+from lowtide.ir.dims import Dim, static
+from lowtide.ir.windows import covers_axis
 
 _IDENTITY = Sliding(1)
 
@@ -45,19 +46,13 @@ def _plain(window: Window, length: Dim) -> Window:
     if isinstance(window, Adaptive):
         if window.outputs == length:
             return _IDENTITY
-        return (isinstance(length, int) and isinstance(window.outputs, int) and window.as_sliding(length)) or window
+        is_static = isinstance(length, int) and isinstance(window.outputs, int)
+        return (window.as_sliding(static(length)) or window) if is_static else window
     if isinstance(length, int):
         window = window.trimmed(length)
         if window.output_size(length) == 1 and window.overhang(length) >= 0:
             window = replace(window, stride=1)
     return replace(window, dilation=1) if window.size == 1 else window
-
-
-def _covers_axis(window: Window, length: Dim) -> bool:
-    """Whether there is one output, which reads every cell and counts no others."""
-    if isinstance(window, Adaptive) or not isinstance(length, int):
-        return window == Adaptive(1)
-    return window.output_size(length) == 1 and window.cells(length)[1][0] == window.divisors(length)[0] == length
 
 
 def plain_pool(node: Node) -> Node | None:
@@ -67,7 +62,7 @@ def plain_pool(node: Node) -> Node | None:
     windows = {axis: window for axis, window in plain.items() if window != _IDENTITY}
     if op.divisor and not windows:
         result = None if x.quant or node.quant else build.binary("div", x, op.divisor)
-    elif not op.divisor and all(_covers_axis(window, x.shape[axis]) for axis, window in windows.items()):
+    elif not op.divisor and all(covers_axis(window, x.shape[axis]) for axis, window in windows.items()):
         result = build.reduce("max" if op.kind == "max" else "mean", x, list(windows), node.quant)
     else:
         result = build.pool(op.kind, x, windows, op.divisor, node.quant)
