@@ -106,6 +106,10 @@ def _concat(out: Writer, node: Node, op: ops.Concat) -> None:
     out.add(f"Concat{len(node.inputs)}", node.inputs, node, axis=op.axis)
 
 
+def _slice(out: Writer, node: Node, op: ops.Slice) -> None:
+    out.add("Slice", node.inputs, node, rank=node.rank, starts=op.starts, sizes=_sizes(op.sizes))
+
+
 def _pad(out: Writer, node: Node, op: ops.Pad) -> None:
     before, after = zip(*op.pads, strict=True)
     value = op.value if not node.quant else node.quant.dequantize(node.quant.quantize(np.array(op.value))).item()
@@ -129,9 +133,7 @@ EMITTERS: dict[type[ops.Op], Callable[[Writer, Node, Any], object]] = {
     ops.Cast: _cast,
     ops.Reshape: lambda out, node, op: _reshape(out, node.inputs[0], node),
     ops.Transpose: lambda out, node, op: out.add("Transpose", node.inputs, node, rank=node.rank, order=op.order),
-    ops.Slice: lambda out, node, op: out.add(
-        "Slice", node.inputs, node, rank=node.rank, starts=op.starts, sizes=_sizes(op.sizes)
-    ),
+    ops.Slice: _slice,
     ops.Pad: _pad,
     ops.Concat: _concat,
     ops.Pool: _pool,

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Node, ops
-from lowtide.ir.dims import Symbolic, lower_bound
+from lowtide.ir.dims import Symbolic
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8
 from lowtide.passes.pooling import PoolLimits, check_pooling
 from lowtide.quantize.options import is_delicate
@@ -43,7 +43,7 @@ def _check_tensors(node: Node) -> Refusal | None:
             return Refusal(limit, "keep the layer's tensors in float32")
         if x.rank > MAX_RANK:
             return Refusal(f"a tensor has at most {MAX_RANK} axes, and this one has {x.rank}", "merge some axes")
-        if any(lower_bound(dim) == 0 and isinstance(dim, int) for dim in x.shape):
+        if 0 in x.shape:
             return Refusal("XNNPACK takes no empty tensor", "remove it from the model")
     if converts and FLOAT32 not in (node.dtype, node.inputs[0].dtype) and node.dtype != node.inputs[0].dtype:
         return Refusal("XNNPACK converts to and from float32 only", "convert in two steps")
@@ -78,11 +78,8 @@ def _check_operator(node: Node) -> Refusal | None:
 
 def _is_bilinear(node: Node, op: ops.Resize) -> bool:
     used = [(sampling, length) for sampling, length in zip(op.samplings, node.inputs[0].shape, strict=True) if sampling]
-    if (
-        node.rank != 4
-        or len(used) > 2
-        or {sampling.mode for sampling, _ in used} not in ({"linear"}, {"linear_corners"})
-    ):
+    modes = {sampling.mode for sampling, _ in used}
+    if node.rank != 4 or len(used) > 2 or modes not in ({"linear"}, {"linear_corners"}):
         return False
     return all(
         isinstance(length, int)
