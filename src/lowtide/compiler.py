@@ -94,8 +94,9 @@ def import_model(exported: Any) -> tuple[Graph, Signature]:
 
 def stored_precision(graph: Graph) -> str | None:
     """The precision of a model that came quantized."""
-    widths = {node.dtype.itemsize for node in graph.operations if node.quant}
-    return None if not is_quantized(graph) else "a16w8" if 2 in widths else "int8"
+    if not is_quantized(graph):
+        return None
+    return "a16w8" if any(node.quant and node.dtype.itemsize == 2 for node in graph.operations) else "int8"
 
 
 def check_shapes(graph: Graph, target: Target) -> None:

@@ -17,10 +17,9 @@ def dictionary_keys(context: Any, count: int) -> list[str | int] | None:
     """The keys of a dictionary, or the fields of a dataclass, from what PyTorch records beside its items."""
     if isinstance(context, list) and len(context) == 2 and all(isinstance(names, list) for names in context):
         context = context[0]  # a dataclass lists the fields that are None apart
-    are_keys = (
-        isinstance(context, list) and len(context) == count and all(isinstance(key, str | int) for key in context)
-    )
-    return context if are_keys else None
+    if isinstance(context, list) and len(context) == count and all(isinstance(key, str | int) for key in context):
+        return context
+    return None
 
 
 def tree_of(spec: Any, leaves: Iterator[Any]) -> Tree:

@@ -30,6 +30,6 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """A copy of the array."""
     copy = np.array(array, array.dtype.newbyteorder("="), order="C")
-    return (
-        torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16) if copy.dtype == BFLOAT16 else torch.from_numpy(copy)
-    )
+    if copy.dtype == BFLOAT16:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)

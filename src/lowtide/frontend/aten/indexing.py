@@ -120,9 +120,8 @@ def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate:
     if accumulate or not offsets.is_constant or not isinstance(length, int):
         raise Declined
     shape = take(merged, axis, offsets).shape
-    values = build.broadcast(
-        build.reshape(tensor(values, x.dtype), values.shape[-len(shape) :] if shape else ()), shape
-    )
+    values = build.reshape(tensor(values, x.dtype), values.shape[-len(shape) :] if shape else ())
+    values = build.broadcast(values, shape)
     values = build.reshape(values, ops.replaced(merged.shape, axis, offsets.type.size))
     sources = np.arange(length)
     sources[take(positions(length), 0, offsets).data.reshape(-1)] = length + np.arange(offsets.data.size)

@@ -223,9 +223,8 @@ def pad(x: Node, amounts: Sequence[Dim], mode: str = "constant", value: float | 
         return build.pad(cropped(x), added, float(value or 0))
     x = cropped(x) if mode == "circular" else x
     for axis, (before, after) in added.items():
-        x = build.concat(
-            [_border(x, axis, before, mode, before=True), x, _border(x, axis, after, mode, before=False)], axis
-        )
+        head, tail = _border(x, axis, before, mode, before=True), _border(x, axis, after, mode, before=False)
+        x = build.concat([head, x, tail], axis)
     return x if mode == "circular" else cropped(x)
 
 

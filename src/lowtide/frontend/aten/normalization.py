@@ -43,9 +43,8 @@ def _with_running_statistics(
     if all(node is None or node.is_constant for node in (weight, bias, mean, variance)):
         # The common case, without a node for each step.
         with np.errstate(all="ignore"):
-            factors = (weight.data.astype(np.float64) if weight else 1) / np.sqrt(
-                variance.data.astype(np.float64) + epsilon
-            )
+            deviations = np.sqrt(variance.data.astype(np.float64) + epsilon)
+            factors = (weight.data.astype(np.float64) if weight else 1) / deviations
             offsets = (bias.data.astype(np.float64) if bias else 0) - mean.data.astype(np.float64) * factors
         shape, dtype = (1, -1, *[1] * (x.rank - 2)), x.type.real.dtype
         return _affine(x, build.constant(factors.reshape(shape), dtype), build.constant(offsets.reshape(shape), dtype))

@@ -75,9 +75,8 @@ def attention(
         hidden = build.broadcast(tensor(-math.inf, dtype), scores.shape[-2:])
         scores = add(scores, triangle("ge", hidden, 1))
     if mask:
-        scores = add(
-            scores, build.where(mask, tensor(0, dtype), -math.inf) if mask.dtype == BOOL else tensor(mask, dtype)
-        )
+        bias = build.where(mask, tensor(0, dtype), -math.inf) if mask.dtype == BOOL else tensor(mask, dtype)
+        scores = add(scores, bias)
     may_hide_rows = mask is not None and not (mask.is_constant and mask.dtype == BOOL and mask.data.any(-1).all())
     return matmul(build.apply(ops.Softmax(scores.rank - 1, masked=may_hide_rows), scores), value)
 
@@ -99,9 +98,8 @@ def einsum(equation: str, operands: Sequence[Node], **_: Any) -> Node:
     x, labels = labelled[0]
     for index, (other, other_labels) in enumerate(labelled[1:], 2):
         needed = wanted + "".join(later for _, later in labelled[index:])
-        x, labels = _contracted(
-            *_summed(x, labels, needed + other_labels), *_summed(other, other_labels, needed + labels), needed
-        )
+        left, right = _summed(x, labels, needed + other_labels), _summed(other, other_labels, needed + labels)
+        x, labels = _contracted(*left, *right, needed)
     x, labels = _summed(x, labels, wanted)
     x = build.transpose(x, [labels.index(label) for label in wanted if label in labels])
     sizes = iter(x.shape)
@@ -126,9 +124,8 @@ def _contracted(a: Node, a_labels: str, b: Node, b_labels: str, needed: str) -> 
 
     def matrices(x: Node, labels: str, first: list[str], second: list[str]) -> Node:
         x = build.transpose(x, [labels.index(label) for label in batch + first + second])
-        return build.reshape(
-            x, [*x.shape[: len(batch)], *(product(map(sizes.__getitem__, part)) for part in (first, second))]
-        )
+        height, width = (product(sizes[label] for label in part) for part in (first, second))
+        return build.reshape(x, [*x.shape[: len(batch)], height, width])
 
     a, b = matrices(a, a_labels, rows, inner), matrices(b, b_labels, inner, columns)
     labels = "".join(batch + rows + columns)

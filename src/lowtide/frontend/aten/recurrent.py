@@ -26,6 +26,13 @@ class _Weights(NamedTuple):
     projection: Node | None = None
 
 
+def _weights(parameters: Sequence[Node], has_biases: bool) -> _Weights:
+    if has_biases:
+        return _Weights(*parameters)
+    input, hidden, *projection = parameters
+    return _Weights(input, hidden, None, None, *projection)
+
+
 def _gates(x: Node, count: int) -> list[Node]:
     size = x.shape[-1] // count
     return [build.slice_axis(x, x.rank - 1, index * size, size) for index in range(count)]
@@ -95,13 +102,9 @@ def layers(
     for layer in range(depth):
         outputs = []
         for index in range(layer * directions, (layer + 1) * directions):
-            own: list[Node | None] = [*parameters[index * width + 2 : (index + 1) * width]]
-            weights = _Weights(
-                parameters[index * width], parameters[index * width + 1], *(own if has_biases else [None, None, *own])
-            )
-            output, final = _sweep(
-                cell, x, [select(part, 0, index) for part in initial], weights, index % directions == 1
-            )
+            weights = _weights(parameters[index * width : (index + 1) * width], has_biases)
+            state = [select(part, 0, index) for part in initial]
+            output, final = _sweep(cell, x, state, weights, backward=index % directions == 1)
             outputs.append(output)
             finals.append(final)
         x = build.concat(outputs, 2)
@@ -111,11 +114,9 @@ def layers(
 def single_step(cell: Cell, x: Node, state: Node | State, *parameters: Node) -> Node | State:
     weights = _Weights(*parameters)
     from_input = linear(x, weights.input, weights.input_bias)
-    return (
-        _step(cell, from_input, [state], weights)[0]
-        if isinstance(state, Node)
-        else _step(cell, from_input, state, weights)
-    )
+    if isinstance(state, Node):
+        return _step(cell, from_input, [state], weights)[0]
+    return _step(cell, from_input, state, weights)
 
 
 for _name, _cell in {"lstm": _lstm, "gru": _gru, "rnn_tanh": _tanh, "rnn_relu": _relu}.items():

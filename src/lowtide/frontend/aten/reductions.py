@@ -90,7 +90,9 @@ def spread(
     result: Any,
     **__: Any,
 ) -> Node | list[Node]:
-    axes, unbiased = (axes_of(x, None), dims) if isinstance(dims, bool) else (axes_of(x, dims), unbiased)
+    axes = axes_of(x, dims)
+    if isinstance(dims, bool):  # the overload that takes no axes
+        axes, unbiased = axes_of(x, None), dims
     variance, mean = moments(x, axes, int(unbiased) if correction is None else correction)
     deviation = build.unary("sqrt", variance) if root else variance
     if isinstance(result, TensorType):
