@@ -10,7 +10,7 @@ from support.oracle import arrays, assert_graph_matches, graph_of
 from support.pooling import HARD_CASES, pooling_cases
 
 from lowtide import frontend
-from lowtide.errors import InputError
+from lowtide.errors import InputError, UnsupportedError
 from lowtide.ir import ops
 from lowtide.ir.evaluate import evaluate
 from lowtide.testing.cases import OPERATOR_CASES, Call, Case, Data
@@ -138,3 +138,9 @@ def test_an_index_out_of_range_is_an_error(source, index):
 def test_constants_fold_even_through_operators_without_an_importer():
     graph = check(code("x * torch.linspace(0, 1, 5).cumsum(0).sort(descending=True)[0].atan()", Data((5,))))
     assert [node.op for node in graph.operations] == [ops.Binary("mul")]
+
+
+def test_an_operator_that_fails_on_its_constants_is_named():
+    model, inputs = code("x + torch.linalg.inv(torch.zeros(2, 2))", Data((2, 2))).build()
+    with pytest.raises(UnsupportedError, match=r"linalg_inv.*fails on the model's constants.*singular"):
+        graph_of(model, inputs)

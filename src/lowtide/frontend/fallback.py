@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
 from lowtide.errors import UnsupportedError
+from lowtide.frontend.quiet import first_line
 from lowtide.frontend.tensors import numpy_dtype, to_numpy, to_torch
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import Symbolic
@@ -24,7 +25,11 @@ def fold(target: Any, args: Any, kwargs: Any) -> Any:
     if any(isinstance(leaf, Symbolic) or (isinstance(leaf, Node) and not leaf.is_constant) for leaf in leaves):
         return None
     args, kwargs = pytree.tree_map_only(Node, lambda node: to_torch(node.data), (args, kwargs))
-    return pytree.tree_map_only(torch.Tensor, lambda result: build.constant(to_numpy(result)), target(*args, **kwargs))
+    try:
+        results = target(*args, **kwargs)
+    except (RuntimeError, IndexError, ValueError) as error:  # tracing saw no values, so it did not meet this
+        raise UnsupportedError(f"it fails on the model's constants: {first_line(error)}") from error
+    return pytree.tree_map_only(torch.Tensor, lambda result: build.constant(to_numpy(result)), results)
 
 
 def is_composite(target: Any) -> bool:
