@@ -23,7 +23,7 @@ class Lost(str):
 
 
 def _serve(function: Callable[[Any], Any], connection: Connection) -> None:
-    os.setsid()  # so that the vendors' tools that it starts can be ended with it
+    os.setpgid(0, 0)  # so that the vendors' tools that it starts can be ended with it
     tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed worker would leak
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
