@@ -86,3 +86,4 @@ def test_the_base_install_runs_a_saved_file_and_names_the_extras_for_the_rest(ba
             np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert "lowtide[executorch]" in lowtide("run xnnpack.pte x.npy").stderr
     assert "lowtide[torch]" in lowtide("compile model.pt2 -o model.pte").stderr
+    assert "lowtide[torch]" in lowtide("targets").stdout

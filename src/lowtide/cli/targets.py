@@ -1,3 +1,4 @@
+import importlib.util
 import json
 
 from lowtide.cli.options import AsJson
@@ -25,3 +26,5 @@ def command(as_json: AsJson = False) -> None:
         status = "missing" if not entry.can_compile else "installed" if entry.can_run else "compiles only"
         remedy = f" ({entry.remedy})" if rows[name]["install"] else ""
         print(f"{name:16}{', '.join(entry.precisions):20}{status:15}{entry.summary}{remedy}")
+    if not importlib.util.find_spec("torch"):
+        print("\nCompiling for any of them needs PyTorch too: pip install 'lowtide[torch]'")
