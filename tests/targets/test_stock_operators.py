@@ -55,6 +55,24 @@ def test_integer_division_is_right_at_the_ends_of_the_range(dtype):
     assert_results_match(lowtide.compile(model, inputs, "portable").run(*inputs), pytorch_results(model, inputs))
 
 
+def test_an_integer_sum_keeps_more_bits_than_a_float_has():
+    model = Function(lambda x: (x.sum(0), x.sum(1), x.sum(), x.int().sum(1, dtype=torch.int32), x @ x.T))
+    inputs = (torch.arange(6).view(2, 3) + 2**28,)
+    assert_results_match(lowtide.compile(model, inputs, "portable").run(*inputs), pytorch_results(model, inputs))
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "xnnpack"])
+@pytest.mark.parametrize(("shape", "axes"), [((2, 400_009), [1]), ((500_000, 2), [0]), ((1, 2, 700, 600), [2, 3])])
+def test_a_long_float_sum_keeps_its_later_terms(shape, axes, target):
+    model = Function(lambda x: (x.mean(axes), x.sum(axes), x.half().mean(axes).float()))
+    x = torch.full(shape, 0.1)
+    program = lowtide.compile(model, (x,), target)
+    mean, total, narrow_mean = program(x)
+    np.testing.assert_allclose([mean, total * mean.size / x.numel()], 0.1, rtol=1e-4)
+    np.testing.assert_allclose(narrow_mean, 0.1, rtol=1e-3)
+    assert target != "xnnpack" or not program.report.to_dict()["fallbacks"]
+
+
 FOREIGN = {
     "trigonometry": lambda x: (x.acos(), x.asin(), x.atan(), x.atan2(x.flip(0))),
     "hyperbolic": lambda x: ((x + 1).acosh(), x.asinh(), x.atanh()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lowtide.passes.long_sums import stage_long_sums
 from lowtide.targets.base import Target
 from lowtide.targets.portable.support import RULES, check
 
@@ -9,4 +10,4 @@ __all__ = ["RULES", "check", "target"]
 
 
 def target(name: str, precision: str) -> Target:
-    return Target(name, check, None, RULES, dynamic=True, falls_back=False)
+    return Target(name, check, None, RULES, dynamic=True, falls_back=False, prepare=stage_long_sums)

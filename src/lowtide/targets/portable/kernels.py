@@ -157,6 +157,11 @@ def _reduce(plan: Plan, node: Node, op: ops.Reduce) -> Slot:
     if op.kind in ("max", "min"):
         return plan.call(f"a{op.kind}.out", x, op.axes, True, out=node.type)
     dtype = None if node.type.is_float or node.dtype == INT64 else node.dtype  # the default widens integers
+    if op.kind == "sum" and len(op.axes) == 1 and not node.type.is_float:
+        # Over one axis, the kernel sums integers in float32. Over two, it is exact.
+        x = _view(plan, x, *x.type.shape, 1)
+        type = node.type.with_shape((*node.shape, 1))
+        return _view(plan, plan.call("sum.IntList_out", x, (*op.axes, node.rank), True, dtype, out=type), *node.shape)
     if op.kind != "prod":
         kernel = "mean.out" if op.kind == "mean" else "sum.IntList_out"
         return plan.call(kernel, x, op.axes, True, dtype, out=node.type)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from lowtide.passes.simplify import nest_concats
 from lowtide.quantize.options import Constraints
 from lowtide.targets.base import Target
 from lowtide.targets.xnnpack.nodes import emit
 from lowtide.targets.xnnpack.rules import RULES
 from lowtide.targets.xnnpack.support import check, keeps_float
-from lowtide.targets.xnnpack.tuning import finish, layout
+from lowtide.targets.xnnpack.tuning import finish, layout, prepare
 
 
 def target(name: str, precision: str) -> Target:
     constraints = Constraints(keeps_float=keeps_float)
-    return Target(name, check, emit, RULES, layout, finish, constraints, prepare=nest_concats, dynamic=True)
+    return Target(name, check, emit, RULES, layout, finish, constraints, prepare=prepare, dynamic=True)

@@ -8,14 +8,20 @@ from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.rewrite import Rewriter
 from lowtide.passes.affine import affine_as_convolution
 from lowtide.passes.layout import channels_last
+from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.pooling.geometry import sliding_windows
 from lowtide.passes.precision import in_float32
+from lowtide.passes.simplify import nest_concats
 
 
 def layout(node: Node) -> ops.Order | None:
     if isinstance(node.op, ops.Softmax):
         return (*(axis for axis in range(node.rank) if axis != node.op.axis), node.op.axis)
     return channels_last(node)
+
+
+def prepare(graph: Graph) -> Graph:
+    return stage_long_sums(nest_concats(graph))
 
 
 def finish(graph: Graph) -> Graph:
