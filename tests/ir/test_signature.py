@@ -60,3 +60,10 @@ def test_json_round_trip():
 def test_damaged_json(result):
     with pytest.raises(FormatError, match="signature"):
         Signature.from_json({"parameters": [], "result": result})
+
+
+def test_tensors_whose_paths_coincide_get_names_of_their_own():
+    pair = ["tuple", [TENSOR, TENSOR]]
+    signature = Signature({"x": pair, "x_0": TENSOR}, ["dict", [["y", pair], ["y_1", TENSOR]]])
+    assert signature.input_names == ["x_0", "x_1", "x_0_2"]
+    assert signature.output_names == ["y_0", "y_1", "y_1_2"]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from lowtide.errors import FormatError, InputError
@@ -14,6 +15,7 @@ Tree: TypeAlias = list[Any]
 
 TENSOR: Tree = ["tensor"]
 _PLAIN = (bool, int, float, str, type(None))
+_NESTED = (tuple, list, dict)
 _MAX_DEPTH = 32
 
 
@@ -27,16 +29,16 @@ class Signature:
         """The signature of a function from tensors to a tensor, or to a tuple of them."""
         return cls(dict.fromkeys(names, TENSOR), TENSOR if output_count == 1 else ["tuple", [TENSOR] * output_count])
 
-    @property
+    @cached_property
     def input_names(self) -> list[str]:
-        return [path for name, tree in self.parameters.items() for path in _tensor_paths(tree, name)]
+        return _distinct(path for name, tree in self.parameters.items() for path in _tensor_paths(tree, name))
 
-    @property
+    @cached_property
     def output_names(self) -> list[str]:
         """A key where the model returns a dictionary, otherwise `output`, `output_0` and so on."""
         if self.result[0] == "dict":
-            return [path for key, tree in self.result[1] for path in _tensor_paths(tree, str(key))]
-        return list(_tensor_paths(self.result, "output"))
+            return _distinct(path for key, tree in self.result[1] for path in _tensor_paths(tree, str(key)))
+        return _distinct(_tensor_paths(self.result, "output"))
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call. They may also be given flat: in order, or by their `input_names`."""
@@ -76,9 +78,6 @@ class Signature:
         raise FormatError("the program's signature is damaged")
 
 
-_NESTED = (tuple, list, dict)
-
-
 def _is_tree(tree: Any, depth: int = 0) -> bool:
     if depth > _MAX_DEPTH:
         return False
@@ -105,6 +104,16 @@ def _tensor_paths(tree: Tree, path: str) -> Iterator[str]:
         yield path
     for key, item in _children(tree):
         yield from _tensor_paths(item, f"{path}_{key}")
+
+
+def _distinct(paths: Iterable[str]) -> list[str]:
+    """Paths can coincide, as the first item of `x` and an `x_0` do. A repeat gets its position added."""
+    names: dict[str, None] = {}
+    for position, name in enumerate(paths):
+        while name in names:
+            name += f"_{position}"
+        names[name] = None
+    return list(names)
 
 
 def _tensors(tree: Tree, given: Any, path: str) -> Iterator[Any]:
