@@ -112,6 +112,8 @@ def quantize_model(
     graph: Graph, target: Target, precision: str, calibration: Any = None, quantization: Quantization | None = None
 ) -> Graph:
     """The graph in `precision`. A model that came quantized keeps its own scales."""
+    if not isinstance(quantization, Quantization | None):
+        raise LowtideError(f"quantization must be a lowtide.Quantization, not a {type(quantization).__name__}")
     stored = stored_precision(graph)
     if stored not in (None, precision):
         raise LowtideError(f"the model is quantized to {stored} already, so it cannot be compiled in {precision}")

@@ -175,6 +175,7 @@ program.save(sys.argv[2])
         ({"target": "openvino", "device": "TPU"}, "TPU is not"),
         ({"calibration": [(X,)]}, "no effect"),
         ({"precision": "int8"}, "calibration"),
+        ({"precision": "int8", "calibration": [(X,)], "quantization": {"symmetric": True}}, "lowtide.Quantization"),
     ],
 )
 def test_an_option_that_is_not_honoured_is_an_error(options, message):
