@@ -114,3 +114,16 @@ def test_indices_cross_the_boundary_as_int64():
     lowered = Lowered(graph_of(model, inputs), arrays(inputs), "tosa:float")
     assert lowered.is_one_delegate
     lowered.assert_within(pytorch_results(model, inputs))
+
+
+def test_a_hash_that_needs_64_bits_is_not_narrowed():
+    model = Function(lambda table, keys: F.embedding(keys * 1000003 % 100, table))
+    inputs = (torch.randn(100, 4), torch.tensor([30001, 50007, 2**31 + 7]))
+    Lowered(graph_of(model, inputs), arrays(inputs), "tosa:float").assert_within(pytorch_results(model, inputs))
+
+
+def test_a_long_float_sum_keeps_its_later_terms():
+    x = torch.full((500000, 2), 0.1)
+    lowered = Lowered(graph_of(Function(lambda x: x.mean(0)), (x,)), arrays(x), "tosa:float")
+    assert lowered.is_one_delegate
+    np.testing.assert_allclose(lowered.run()[0], 0.1, rtol=1e-4)

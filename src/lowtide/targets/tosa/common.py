@@ -14,6 +14,7 @@ from lowtide.files import write_atomically
 from lowtide.ir import Graph, Node
 from lowtide.ir.rewrite import Rule
 from lowtide.passes import decompose
+from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.lower import lower
 from lowtide.passes.partition import with_own_outputs
 from lowtide.passes.pooling import pooling_rules
@@ -104,7 +105,7 @@ def tosa_target(
         constraints=Constraints(
             integer_only=not support.has_floats, rules=tuple(map(_of_two_tensors, _BEFORE_CALIBRATION))
         ),
-        prepare=widen_sums_of_powers,
+        prepare=lambda graph: stage_long_sums(widen_sums_of_powers(graph)),
         leaves_to_host=host_conversion,
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.types import BOOL, INT32, INT64
+from lowtide.ir.types import INT32, INT64
 from lowtide.passes.lower import Refusal
 
 _DEEPEST = 6
@@ -32,11 +32,26 @@ def _fitting(x: Node) -> Node | None:
     return x.inputs[0] if host_conversion(x) else None
 
 
+def _counts_from_end(x: Node) -> bool:
+    """Whether it is `where(i < 0, i + length, i)`, which is a valid index only if `i` fits."""
+    if not isinstance(x.op, ops.Where):
+        return False
+    test, shifted, index = x.inputs
+    if (test.op, shifted.op) != (ops.Binary("lt"), ops.Binary("add")):
+        return False
+    return all(
+        side.inputs[0] is index and side.inputs[1].is_constant and _fitting(side.inputs[1]) for side in (test, shifted)
+    )
+
+
 def _narrowed(x: Node, depth: int = 0) -> Node:
-    """Valid indices fit, so what computes them can be narrowed too, and left to the delegate."""
-    is_arithmetic = isinstance(x.op, ops.Binary | ops.Where | ops.Reshape | ops.Broadcast) and x.dtype in (INT64, BOOL)
-    if is_arithmetic and depth < _DEEPEST:
+    """Valid indices fit. Sums and products that lead to one can be narrowed too, since their low bits stay right."""
+    keeps_low_bits = x.op in (ops.Binary("add"), ops.Binary("mul")) or isinstance(x.op, ops.Reshape | ops.Broadcast)
+    if depth < _DEEPEST and keeps_low_bits:
         return Node(x.op, [_narrowed(source, depth + 1) for source in x.inputs])
+    if depth < _DEEPEST and _counts_from_end(x):
+        index = _narrowed(x.inputs[2], depth + 1)
+        return Node(x.op, [*(side.with_inputs([index, _narrowed(side.inputs[1])]) for side in x.inputs[:2]), index])
     return _fitting(x) or build.cast(x, INT32)
 
 

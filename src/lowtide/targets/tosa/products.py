@@ -54,7 +54,7 @@ def _convolved(
 ) -> Tensor:
     wide = accumulator(x.dtype)
     zeros = map(zero_point, node.inputs[:2])
-    attributes = geometry | {"local_bound": False, "acc_type": wide}
+    attributes: dict[str, Any] = geometry | {"local_bound": False, "acc_type": wide}
     if not is_quantized(node):
         return apply(
             operator, x, weight, bias or constant(np.zeros(shape[-1]), x.dtype), *zeros, shape=shape, **attributes
