@@ -1,8 +1,10 @@
 """Linking an exported object into a real C program, and running it."""
 
+import shutil
 import subprocess
 
 import numpy as np
+import pytest
 
 from lowtide.c_export.header import header_text
 from lowtide.c_export.object_file import object_file
@@ -33,6 +35,8 @@ def link_and_run(folder, inputs, output_types, is_arm=False):
     sizes = tuple(", ".join(f"NET_{side}{at}_BYTES" for at in range(len(items))) for side, items in sides)
     (folder / "main.c").write_text(_MAIN % sizes)
     compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
+    if not all(map(shutil.which, [compiler[0], *["qemu-aarch64"] * is_arm])):
+        pytest.skip(f"needs {compiler[0]}" + " and qemu-aarch64" * is_arm)
     strict = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
     subprocess.run([*compiler, *strict, "main.c", "net.o", "-lm", "-o", "main"], cwd=folder, check=True)
     command = ["qemu-aarch64", "./main"] if is_arm else ["./main"]
