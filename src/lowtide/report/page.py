@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 
 from lowtide.report import text
+from lowtide.report.document import document
 from lowtide.report.drawing import colour_class, draw
 from lowtide.report.text import Data
 
@@ -25,9 +26,8 @@ def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]
 
 
 def _swatch(partition: int | None) -> _Markup:
-    return _Markup(
-        f'<span class="swatch {colour_class(partition)}">{"host" if partition is None else partition}</span>'
-    )
+    label = "host" if partition is None else partition
+    return _Markup(f'<span class="swatch {colour_class(partition)}">{label}</span>')
 
 
 def _tables(data: Data) -> list[str]:
@@ -53,16 +53,10 @@ def _tables(data: Data) -> list[str]:
 
 
 def render(data: Data) -> str:
-    title = escape(f"{data['target']}, {data['precision']}")
+    title = f"{data['target']}, {data['precision']}"
     estimates = data["estimates"] and f"Estimates: {text.estimates(data['estimates'])}"
     facts = filter(None, [text.headline(data), f"Memory: {text.memory(data)}", estimates, data["note"]])
-    page = f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Lowtide report: {title}</title><style>
-{Path(__file__).with_suffix(".css").read_text()}</style></head>
-<body><main><h1>{title}</h1>{"".join(f"<p>{escape(fact)}</p>" for fact in facts)}
-{"".join(_tables(data))}</main>
-<figure>{draw(data["graph"])}</figure></body></html>
-"""
-    return page.encode(errors="replace").decode()
+    paragraphs = "".join(f"<p>{escape(fact)}</p>" for fact in facts)
+    main = f"<main><h1>{escape(title)}</h1>{paragraphs}\n{''.join(_tables(data))}</main>"
+    style = Path(__file__).with_suffix(".css").read_text()
+    return document(f"Lowtide report: {title}", style, f"{main}\n<figure>{draw(data['graph'])}</figure>")
