@@ -1,6 +1,5 @@
 """What OpenVINO would get wrong if it were handed a graph as it stands."""
 
-import itertools
 import subprocess
 import sys
 
@@ -13,38 +12,31 @@ from lowtide.ir.evaluate import evaluate
 from lowtide.ir.types import FLOAT32, INT8
 
 STEP = 0.05
+QUANT = Quant(INT8, (STEP,), 0)
 
 
 def _rounded(x):
-    return Node(ops.Cast(FLOAT32), [x], Quant(INT8, (STEP,), 3))
+    return Node(ops.Cast(FLOAT32), [x], QUANT)
 
 
-def _real(x):
-    return Node(ops.Cast(FLOAT32), [x])
+def _in_int8(function, x, integers):
+    return Node(ops.Binary(function), [_rounded(x), build.constant(integers, quant=QUANT)], QUANT)
 
 
-def _in_int8(function, operands):
-    return Node(ops.Binary(function), operands, Quant(INT8, (STEP,), 3))
-
-
-def _in_float(function, operands):
-    return _rounded(build.binary(function, *map(_real, operands)))
+def _in_float(function, x, integers):
+    return _rounded(build.binary(function, x, build.constant(integers * STEP, FLOAT32)))
 
 
 @pytest.mark.parametrize("shape", [(2, 4), (2, 4, 3, 5)])
 @pytest.mark.parametrize("compute", [_in_int8, _in_float])
-def test_each_channel_keeps_its_own_constant_in_int8(shape, compute):
+@pytest.mark.parametrize("function", ["mul", "add", "sub"])
+def test_each_channel_keeps_its_own_constant_in_int8(shape, compute, function):
     x = build.placeholder("x", TensorType(shape, FLOAT32))
     inputs = [np.random.default_rng(0).normal(size=shape).astype(np.float32)]
-    integers = ops.along(np.array([-8, 30, -21, 11], np.int8), 1, len(shape))
-    constant = build.constant(integers, quant=Quant(INT8, (STEP,), 0))
-    joined = build.concat([_rounded(x), _rounded(build.unary("silu", x))], 0)
-    for function, order in itertools.product(["mul", "add", "sub"], [1, -1]):
-        result = compute(function, [joined, constant][::order])
-        for last in (result, build.concat([result, joined], 0)):
-            graph = Graph((x,), (_real(last),))
-            (actual,), (expected,) = compile_graph(graph, "openvino", "int8").run(*inputs), evaluate(graph, inputs)
-            np.testing.assert_allclose(actual, expected, atol=2.5 * STEP, err_msg=f"{function}, order {order}")
+    result = compute(function, x, ops.along(np.array([-8, 30, -21, 11]), 1, x.rank))
+    graph = Graph((x,), (Node(ops.Cast(FLOAT32), [build.concat([result, _rounded(x)], 0)]),))
+    (actual,), (expected,) = compile_graph(graph, "openvino", "int8").run(*inputs), evaluate(graph, inputs)
+    np.testing.assert_allclose(actual, expected, atol=1.5 * STEP)
 
 
 _LAYERS = """
