@@ -7,8 +7,8 @@ from dataclasses import replace
 from lowtide.ir import build, ops
 from lowtide.ir.dims import product
 from lowtide.ir.graph import Node
-from lowtide.ir.windows import Adaptive, Sliding, Window
-from lowtide.passes.pooling.geometry import active_windows, covers_axis, pool_of
+from lowtide.ir.windows import Adaptive, Sliding, Window, covers_axis
+from lowtide.passes.pooling.geometry import active_windows, pool_of
 from lowtide.passes.pooling.limits import PoolLimits
 from lowtide.passes.pooling.movement import repool, widened
 

@@ -74,13 +74,6 @@ def uniform_divisor(node: Node) -> int | None:
     return math.prod(factors) or None
 
 
-def covers_axis(window: Window, length: Dim) -> bool:
-    """Whether there is one window, over exactly the whole axis."""
-    if not isinstance(length, int) or window.output_size(length) != 1:
-        return False
-    return window.cells(length)[1][0] == window.divisors(length)[0] == length
-
-
 @dataclass(frozen=True)
 class TorchPool:
     """The arguments of PyTorch's pooling functions."""

@@ -26,7 +26,7 @@ def repool(node: Node, x: Node, windows: Mapping[int, Window]) -> Node:
 def scaled(x: Node, factor: float, quant: Quant | None) -> Node:
     """`x * factor`. A quantized factor is exact, because its scale is made for it."""
     if factor == 1:
-        return build.quantize(x, quant) if quant else x
+        return build.quantize(x, quant)
     if not x.quant:
         return build.binary("mul", x, factor, quant)
     steps = np.full((1,) * x.rank, np.sign(factor) * 64)
