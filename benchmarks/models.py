@@ -21,6 +21,7 @@ MODELS = (
 )  # fmt: skip
 # Arm's reference model takes minutes on a large network.
 CHECKED, COMPILED = ("cpu", "xnnpack", "openvino"), ("tosa", "ethos-u55-128", "ethos-u85-256")
+MAX_ETHOS_PARAMETERS = 12_000_000
 
 _PAGE = """\
 # Models
@@ -30,14 +31,17 @@ the two whose names have a slash are pretrained.
 
 A number is the greatest difference from PyTorch, as a fraction of the largest output. `whole` means one delegate that
 holds every layer. The Arm targets are compiled here and not run, TOSA in float and Ethos-U in int8; their operators
-are run in the [conformance matrix](support.md).
+are run in the [conformance matrix](support.md). Models of over 12 million parameters, far beyond a
+microcontroller's memory, are not tried on Ethos-U.
 
 {table}
 """
 
 
 def _cell(workload: workloads.Workload, target: str, expected: list[np.ndarray]) -> str:
-    inputs = workload.built[1]
+    model, inputs = workload.built
+    if "ethos" in target and sum(parameter.numel() for parameter in model.parameters()) > MAX_ETHOS_PARAMETERS:
+        return "not tried"
     quantizing = {"calibration": [inputs], "quantization": lowtide.Quantization(rounding="nearest")}
     try:
         program = lowtide.compile(workload.exported, target=target, **(quantizing if "ethos" in target else {}))

@@ -31,3 +31,7 @@ class HarnessError(LowtideError):
 
 class GraphError(LowtideError):
     """A node breaks its operator's type rule."""
+
+
+class LowtideWarning(UserWarning):
+    """A result is right, but was not reached in the way that the user may think."""

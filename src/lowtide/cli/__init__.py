@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from lowtide.cli import bench, compile, conformance, export, inspect, run, targets, verify
-from lowtide.errors import LowtideError
+from lowtide.errors import LowtideError, LowtideWarning
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
@@ -34,8 +34,10 @@ def _lowtide(
 
 
 def main() -> None:
-    # What Lowtide has to say is in its reports and errors. The rest is its dependencies talking to their developers.
+    # Other warnings are Lowtide's dependencies talking to their developers.
     warnings.simplefilter("ignore")
+    warnings.simplefilter("once", LowtideWarning)
+    warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
     logging.disable(logging.WARNING)
     try:
         app(prog_name="lowtide")

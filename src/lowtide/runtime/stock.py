@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.errors import InputError, VendorError
+from lowtide.errors import InputError, LowtideWarning, VendorError
 from lowtide.ir.types import BFLOAT16
 from lowtide.runtime.delegate import Runner
 from lowtide.runtime.inputs import as_array
@@ -50,7 +50,11 @@ def _bindings(threads: int | None) -> ModuleType:
             bindings._unsafe_reset_threadpool(threads)
         running = bindings._threadpool_get_thread_count()
     if threads and threads != running:
-        warnings.warn(f"ExecuTorch's one thread pool is in use already, and keeps its {running} threads", stacklevel=2)
+        warnings.warn(
+            f"ExecuTorch's one thread pool is in use already, and keeps its {running} threads",
+            LowtideWarning,
+            stacklevel=2,
+        )
     return bindings
 
 

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from lowtide.errors import UnsupportedError
+from lowtide.errors import LowtideWarning, UnsupportedError
 from lowtide.formats import vela
 from lowtide.runtime.arm.tosa import open_tosa
 from lowtide.runtime.delegate import Delegate, Runner
@@ -17,7 +17,7 @@ STAND_IN = (
 )
 
 
-class StandInWarning(UserWarning):
+class StandInWarning(LowtideWarning):
     """A result did not come from the compiled payload."""
 
 

@@ -8,7 +8,7 @@ import warnings
 from functools import partial
 from typing import IO, Any
 
-from lowtide.errors import LowtideError
+from lowtide.errors import LowtideError, LowtideWarning
 from lowtide.ir import Graph
 from lowtide.runtime.openvino import core, failing_to
 from lowtide.targets.base import Payload, Target
@@ -82,6 +82,7 @@ def emit(device: str, graph: Graph, number: int) -> Payload:
             stream = _export(graph, device, LP_TRANSFORMS_MODE="NO")
             warnings.warn(
                 f"OpenVINO's integer passes fail on partition {number}: it gives its int8 results at float speed",
+                LowtideWarning,
                 stacklevel=2,
             )
     if device == "CPU":

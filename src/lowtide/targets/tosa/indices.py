@@ -46,7 +46,8 @@ def _counts_from_end(x: Node) -> bool:
 
 def _narrowed(x: Node, depth: int = 0) -> Node:
     """Valid indices fit. Sums and products that lead to one can be narrowed too, since their low bits stay right."""
-    keeps_low_bits = x.op in map(ops.Binary, ("add", "sub", "mul")) or isinstance(x.op, ops.Reshape | ops.Broadcast)
+    is_arithmetic = isinstance(x.op, ops.Binary) and x.op.function in ("add", "sub", "mul")
+    keeps_low_bits = is_arithmetic or isinstance(x.op, ops.Reshape | ops.Broadcast)
     if depth < _DEEPEST and keeps_low_bits:
         return Node(x.op, [_narrowed(source, depth + 1) for source in x.inputs])
     if depth < _DEEPEST and _counts_from_end(x):

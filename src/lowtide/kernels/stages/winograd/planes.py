@@ -85,4 +85,4 @@ def as_planes(
         weight = weight.swapaxes(1, 2)
     flat = _flattening(windows)(x)
     weight = weight.reshape(len(weight), -1, *(window.size for window in flat_windows))
-    return flat and Planes(formula, flat, weight, bias, flat_windows, frames, stride)
+    return Planes(formula, flat, weight, bias, flat_windows, frames, stride) if flat else None
