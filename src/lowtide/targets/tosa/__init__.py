@@ -6,9 +6,9 @@ from lowtide.ir import Graph
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
-from lowtide.targets.tosa.support import INTEGER_DTYPES, Support
+from lowtide.targets.tosa.support import ALL_DTYPES, INTEGER_DTYPES, Support
 
-_FP = Support("TOSA", (*INTEGER_DTYPES, FLOAT32, FLOAT16, BFLOAT16))
+_FP = Support("TOSA", ALL_DTYPES)
 _INT = Support("TOSA's INT profile", INTEGER_DTYPES)
 
 

@@ -55,11 +55,8 @@ def binary(node: Node, op: ops.Binary, a: Tensor, b: Tensor) -> Tensor:
         return cast(elementwise(op.function.upper(), _computable(a), _computable(b)), a.dtype)
     if op.function == "div":
         inverse = elementwise("RECIPROCAL", b)
-        return (
-            inverse
-            if a.data is not None and a.data.size == 1 and a.data.item() == 1
-            else elementwise("MUL", a, inverse)
-        )
+        is_reciprocal = a.data is not None and a.data.size == 1 and a.data.item() == 1
+        return inverse if is_reciprocal else elementwise("MUL", a, inverse)
     if op.function in ("trunc_div", "floor_div", "fmod", "remainder") and a.dtype not in FLOATS:
         return cast(_integer_division(op.function, _computable(a), _computable(b)), a.dtype)
     raise missing(node, op.function)
@@ -79,9 +76,8 @@ def clamp(node: Node, op: ops.Clamp, x: Tensor) -> Tensor:
     bounds = np.array([op.low, op.high])
     x = requantize(x, node.inputs[0].quant, node.quant)
     with np.errstate(over="ignore"):
-        low, high = (
-            list(bound.tobytes()) for bound in (node.quant.quantize(bounds) if node.quant else bounds.astype(x.dtype))
-        )
+        stored = node.quant.quantize(bounds) if node.quant else bounds.astype(x.dtype)
+    low, high = (list(bound.tobytes()) for bound in stored)
     return apply("CLAMP", x, min_val=low, max_val=high)
 
 

@@ -34,9 +34,10 @@ def pool(node: Node, op: ops.Pool, x: Tensor) -> Tensor:
 def _grid(sampling: Sampling, length: int, outputs: int) -> tuple[int, int, int, int]:
     """Output `i` reads position `(i * denominator + offset) / numerator`. The last entry is TOSA's border."""
     corners = sampling.mode == "linear_corners"
-    step = (
-        Fraction(length - 1, max(outputs - 1, 1)) if corners else Fraction(sampling.step or Fraction(length, outputs))
-    )
+    if corners:
+        step = Fraction(length - 1, max(outputs - 1, 1))
+    else:
+        step = Fraction(sampling.step) if sampling.step else Fraction(length, outputs)
     step = step.limit_denominator(_MAX_NUMERATOR // 2) or Fraction(1, outputs)
     numerator, denominator = (1 if corners else 2) * step.denominator, (1 if corners else 2) * step.numerator
     # At a whole factor, both nearest modes pick the same cells, and NPUs know the one that aligns pixel centres.

@@ -14,9 +14,9 @@ def widen_sums_of_powers(graph: Graph) -> Graph:
     wide = {node for root in graph.operations if _is_root(root) for node in _powers_under(root, graph)}
 
     def rebuild(node: Node, inputs: list[Node]) -> Node:
-        return (
-            Node(node.op, inputs, _in_16_bits(node.quant)) if node in wide and node.quant else node.with_inputs(inputs)
-        )
+        if node in wide and node.quant:
+            return Node(node.op, inputs, _in_16_bits(node.quant))
+        return node.with_inputs(inputs)
 
     return transform(graph, rebuild) if wide else graph
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowtide.ir import Node, build, ops
-from lowtide.ir.types import BOOL, FLOATS, INT8, INT16, INT32, DType
+from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT8, INT16, INT32, DType
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
 from lowtide.passes.pooling import PoolLimits, check_pooling
@@ -17,6 +17,7 @@ from lowtide.targets.tosa.table import EMITTERS
 from lowtide.targets.tosa.tensors import Inexpressible, Tensor, in_order
 
 INTEGER_DTYPES = (BOOL, INT8, INT16, INT32)
+ALL_DTYPES = (*INTEGER_DTYPES, FLOAT32, FLOAT16, BFLOAT16)
 
 # The limits of TOSA's level 8K.
 MAX_WINDOW = 8192

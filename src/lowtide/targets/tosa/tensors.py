@@ -96,9 +96,9 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     x = x.inputs[0] if x.operator == "RESHAPE" else x
     if x.shape == tuple(shape):
         return x
-    return (
-        apply("RESHAPE", x, shape_constant(shape), shape=shape) if x.data is None else constant(x.data.reshape(shape))
-    )
+    if x.data is not None:
+        return constant(x.data.reshape(shape))
+    return apply("RESHAPE", x, shape_constant(shape), shape=shape)
 
 
 def merged(shape: Sequence[int], order: Sequence[int], longest: int = MAX_AXIS) -> tuple[list[int], list[int]]:
@@ -118,9 +118,9 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if x.data is not None:
         return constant(x.data.transpose(order))
     shape, perms = merged(x.shape, order)
-    moved = (
-        x if perms == sorted(perms) else apply("TRANSPOSE", reshape(x, shape), shape=reorder(shape, perms), perms=perms)
-    )
+    moved = x
+    if perms != sorted(perms):
+        moved = apply("TRANSPOSE", reshape(x, shape), shape=reorder(shape, perms), perms=perms)
     return reshape(moved, reorder(x.shape, order))
 
 
@@ -134,9 +134,9 @@ def substitute(outputs: Sequence[Tensor], choose: Callable[[Tensor], Tensor]) ->
 
 
 def cut(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    return (
-        x if x.shape == tuple(sizes) else apply("SLICE", x, shape_constant(starts), shape_constant(sizes), shape=sizes)
-    )
+    if x.shape == tuple(sizes):
+        return x
+    return apply("SLICE", x, shape_constant(starts), shape_constant(sizes), shape=sizes)
 
 
 def tile(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -10,9 +10,9 @@ from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.runtime.arm.programs import run_program
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
-from lowtide.targets.tosa.support import INTEGER_DTYPES, Support
+from lowtide.targets.tosa.support import ALL_DTYPES, Support
 
-_SUPPORT = Support("VGF", (*INTEGER_DTYPES, FLOAT32, FLOAT16, BFLOAT16))
+_SUPPORT = Support("VGF", ALL_DTYPES)
 
 
 def target(name: str, precision: str, *, intermediates: Folder = None) -> Target:
