@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lowtide.ir import Graph
-from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
 from lowtide.targets.tosa.support import ALL_DTYPES, INTEGER_DTYPES, Support

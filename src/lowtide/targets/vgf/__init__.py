@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from lowtide.ir import Graph
-from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.runtime.arm.programs import run_program
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
