@@ -26,8 +26,8 @@ MAX_ETHOS_PARAMETERS = 12_000_000
 _PAGE = """\
 # Models
 
-Written by `python -m benchmarks.models`. Networks have random weights, scaled so that a wrong layer shows in the output;
-the two whose names have a slash are pretrained.
+Written by `python -m benchmarks.models`. Networks have random weights, scaled so that a wrong layer shows in the
+output; the two whose names have a slash are pretrained.
 
 A number is the greatest difference from PyTorch, as a fraction of the largest output. `whole` means one delegate that
 holds every layer. The Arm targets are compiled here and not run, TOSA in float and Ethos-U in int8; their operators

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.graphs import Builder
+from support.graphs import Builder, node_by_node, quantized
 from support.kernels import assert_kernels_match_oracle, each_processor
 
 from lowtide.ir import Sliding, build
@@ -55,6 +55,18 @@ def test_winograd_keeps_nan_and_infinity_where_pytorch_has_them(shape, processor
     assert any("winograd" in stage.name for stage in lower(graph, processor))
     inputs[0].flat[[0, inputs[0].size // 3 + 40, -2]] = np.nan, np.inf, -np.inf
     assert_kernels_match_oracle(graph, inputs, processor, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("dilation", [2, 5, 9, 11, 12, 30])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_taps_that_meet_only_padding_are_skipped(dilation, stride):
+    builder = Builder(dilation)
+    window = Sliding(3, stride, dilation, (dilation, dilation))
+    graph, inputs = builder.finish(builder.conv(build.clamp(builder.input(2, 20, 11, 10), 0), 24, [window] * 2))
+    assert_kernels_match_oracle(graph, inputs)
+    assert_kernels_match_oracle(*node_by_node(quantized(graph, inputs), inputs))
+    products = max(stage.flops for stage in lower(graph, host_processor())) // (2 * graph.outputs[0].type.size)
+    assert products == 20 if dilation >= 11 else products > 20
 
 
 @pytest.mark.parametrize("threads", [1, 2, 4])

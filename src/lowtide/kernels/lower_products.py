@@ -19,12 +19,13 @@ from lowtide.kernels.stage import Rows, same_rows
 from lowtide.kernels.stages import depthwise
 from lowtide.kernels.stages.maps import pad_stage, rows_read
 from lowtide.kernels.stages.packing import Matrices
-from lowtide.kernels.stages.products import Product, Run, product_stage
+from lowtide.kernels.stages.products import Product, Run, Taps, product_stage
 from lowtide.kernels.stages.winograd import winograd_stages
 from lowtide.kernels.stages.winograd.choice import choose_tiling
 from lowtide.kernels.stages.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.views import View, dense, merge_axes
 
+_WORTH_SKIPPING = 0.96  # the share of taps that meet data, below which tiles skip the others
 _MAX_INTEGER_TERMS = 1 << 16  # as many products of bytes as an int32 can sum
 
 
@@ -196,7 +197,7 @@ def _lower_direct(
     context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding], groups: int
 ) -> None:
     integer, output = _is_integer(node), formula.output
-    x = _padded(context, x, windows, integer=integer)
+    lengths, x = x.shape[2:], _padded(context, x, windows, integer=integer)
     filters = Filters.of(node, integer=integer) if node.inputs[1].is_constant else None
     if filters and (factor := _merge_factor(groups, output.shape[1] // groups, context.processor.lanes)) > 1:
         filters, groups = filters.merged(groups, factor), groups // factor
@@ -207,7 +208,13 @@ def _lower_direct(
         strides=(0, x.strides[1], *(window.dilation * stride for window, stride in spatial)),
     )
     depth_order = [axis for axis in patch.order if axis]
-    depth = [Run(patch.extent(axes), patch.strides[axes[-1]]) for axes in merge_axes(depth_order, [patch])]
+    runs = merge_axes(depth_order, [patch])
+    depth = [Run(patch.extent(axes), patch.strides[axes[-1]]) for axes in runs]
+    taps = {}
+    if not (x.quant and x.quant.zero_point):  # otherwise the sum's correction counts on the padding
+        for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
+            if (axis,) in runs[:-1] and window.cells(length)[1].mean() < _WORTH_SKIPPING * window.size:
+                taps[runs.index((axis,))] = Taps(axis, window, length)
     if not depth or (integer and depth[-1].stride != 1):
         depth.append(Run(1, 1))
     right: Matrices | View
@@ -218,7 +225,7 @@ def _lower_direct(
     left = replace(x, shape=output.shape, strides=(x.strides[0], 0, *(w.stride * stride for w, stride in spatial)))
     row_axes = (0, *range(2, x.rank))
     product = Product(
-        formula, left, depth, right, row_axes, 1, groups=groups, group_stride=patch.shape[1] * x.strides[1]
+        formula, left, depth, right, row_axes, 1, groups=groups, group_stride=patch.shape[1] * x.strides[1], taps=taps
     )
     reads = {Rows(x, 2): rows_read(x.shape[2], windows[0].span, windows[0].stride, 0)}
     name = f"conv {'x'.join(str(window.size) for window in windows)}"

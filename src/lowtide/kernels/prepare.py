@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir import Graph, Node, Sliding, build, ops
 from lowtide.ir.evaluate import evaluate_node
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import FLOAT32, INT32
@@ -47,6 +49,25 @@ def channels_first_conv(node: Node) -> Node | None:
     assert op
     inputs = [build.transpose(source, ops.inverse(order)) for source in node.inputs[:2]]
     return build.transpose(Node(op, [*inputs, *node.inputs[2:]], node.quant), order)
+
+
+def drop_taps_in_padding(node: Node) -> Node | None:
+    """A wide or dilated filter on a small image has taps that only ever meet zeros."""
+    if not isinstance(node.op, ops.Conv):
+        return None
+    x, weight, *bias = node.inputs
+    for index, (axis, window) in enumerate(zip(node.op.spatial_axes, node.op.windows, strict=True)):
+        (before, after), step = window.pad, window.dilation
+        travel = (node.type.sizes[axis] - 1) * window.stride
+        early = min(max(-((travel - before) // step), 0), before // step)
+        late = min(max((window.span - before - x.type.sizes[axis] + step - 1) // step, 0), after // step)
+        if 0 < early + late < window.size:
+            kept = Sliding(
+                window.size - early - late, window.stride, step, (before - early * step, after - late * step)
+            )
+            op = replace(node.op, windows=ops.replaced(node.op.windows, index, kept))
+            return Node(op, [x, build.slice_axis(weight, axis, early, kept.size), *bias], node.quant)
+    return None
 
 
 def constant_matmul_as_linear(node: Node) -> Node | None:
@@ -94,6 +115,7 @@ def prepare(graph: Graph) -> Graph:
         separate_computed_bias,
         fold_without_data,
         channels_first_conv,
+        drop_taps_in_padding,
         constant_matmul_as_linear,
         resize_by_lookups,
         pool_without_windows,

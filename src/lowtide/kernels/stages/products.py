@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lowtide.ir import Sliding
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.kernel import Kernel, Site, offset_of
-from lowtide.kernels.emit.values import Index, Value
+from lowtide.kernels.emit.values import Index, Offset, Value
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import PAIRS, SDOT, VNNI, Dot, Processor
 from lowtide.kernels.stage import Banding, Rows, Span, Stage
@@ -30,13 +31,22 @@ class Run(NamedTuple):
     stride: int
 
 
+class Taps(NamedTuple):
+    """A loop of the sum walks this window's taps, on an output axis whose input has `length` cells of data."""
+
+    axis: int
+    window: Sliding
+    length: int
+
+
 @dataclass(frozen=True)
 class Product:
     """`output[batch, row, column] = sum(left[batch, row, depth] * right[batch, depth, column])`, then `formula`.
 
     `left` has the output's shape and points at each row's first term; `depth` walks on from there. Without
     `batch_axes`, the `groups` batches lie side by side on the column axis, `group_stride` apart in `left`.
-    A `right` that is not constant has its batch axes first and contiguous columns.
+    A `right` that is not constant has its batch axes first and contiguous columns. `taps` describes the loops of
+    `depth` in which a tile may skip what is all padding.
     """
 
     formula: Formula
@@ -48,6 +58,7 @@ class Product:
     batch_axes: Order = ()
     groups: int = 1
     group_stride: int = 0
+    taps: Mapping[int, Taps] = field(default_factory=dict)
 
 
 def multiply_add(kernel: Kernel, dot: Dot | None, total: Value, left: Value, right: Value) -> Value:
@@ -127,6 +138,22 @@ class _Emitter:
                         first = row if self.width % rows == 0 else kernel.smaller(row, end_row - rows)
                         self._emit_tile(batch, first, (row - chunk) // rows, column, count)
 
+    def _live_taps(self, depth: int, first: Index) -> tuple[Index, Index]:
+        """The part of an outer loop in which some row of the tile meets data."""
+        if depth not in self.product.taps:
+            return 0, self.loops[depth].length
+        kernel, (axis, window, length) = self.kernel, self.product.taps[depth]
+        size, within = self.output.shape[axis], self.output.extent(it for it in self.product.row_axes if it > axis)
+        start, end = first // within, (first + (self.tile.rows - 1)) // within
+        low, high = start % size, start % size + (end - start)
+        wraps = kernel.integer(high) >= size
+        low = Offset(wraps.select(0, kernel.integer(low)))
+
+        def taps_before(cell: int, output: Index) -> Index:
+            return kernel.larger(cell + window.dilation - 1 - output * window.stride, 0) // window.dilation
+
+        return taps_before(window.pad[0], high), kernel.smaller(taps_before(window.pad[0] + length, low), window.size)
+
     def _emit_tile(self, batch: Index, first: Index, turn: Index, column: Index, count: int) -> None:
         kernel, product = self.kernel, self.product
         counts = [min(kernel.lanes, count - start) for start in range(0, count, kernel.lanes)]
@@ -142,7 +169,10 @@ class _Emitter:
             at = {(product.column_axis,): group * self.columns + column + vector * kernel.lanes}
             return Site(shared | self._row_position(first, row) | at, product.column_axis, counts[vector])
 
-        totals = self._sum([kernel.pointer(self.left, start) for start in starts], batch, column, slot, turn, counts)
+        bounds = [self._live_taps(depth, first) for depth in range(len(self.loops) - 1)]
+        totals = self._sum(
+            [kernel.pointer(self.left, start) for start in starts], bounds, batch, column, slot, turn, counts
+        )
 
         def finish(row: Index, vectors: Sequence[Value]) -> None:
             for vector, total in enumerate(vectors):
@@ -173,7 +203,14 @@ class _Emitter:
             self.product.formula.store(self.kernel, site, total)
 
     def _sum(
-        self, rows: list[Value], batch: Index, column: Index, slot: Index, turn: Index, counts: list[int]
+        self,
+        rows: list[Value],
+        bounds: list[tuple[Index, Index]],
+        batch: Index,
+        column: Index,
+        slot: Index,
+        turn: Index,
+        counts: list[int],
     ) -> list[Value]:
         kernel, right = self.kernel, self.right
         assert isinstance(right, View)
@@ -211,7 +248,7 @@ class _Emitter:
         def descend(depth: int, shift: Index, step: Index) -> None:
             run = self.loops[depth]
             if depth < len(self.loops) - 1:
-                for index in kernel.loop(0, run.length, 1, totals):
+                for index in kernel.loop(*bounds[depth], 1, totals):
                     descend(depth + 1, shift + index * run.stride, step * run.length + index)
                 return
             # NEON multiplies by a lane, so it loads a vector of terms for each row.
