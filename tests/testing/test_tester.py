@@ -126,6 +126,13 @@ def test_a_match_with_a_ruined_quantized_graph_fails():
         tester.run_method_and_compare_outputs()
 
 
+def test_a_window_of_only_padding_saturates():
+    pool, inputs = nn.MaxPool2d(2, 3, 1, (1, 2)), (torch.randn(1, 2, 4, 1),)
+    assert pool(*inputs).isneginf().all()
+    tester = Tester(pool, inputs, "cpu:int8").export().to_edge_transform_and_lower().to_executorch()
+    tester.run_method_and_compare_outputs(reference="float")
+
+
 def test_qtol_counts_steps():
     tester = pool_tester("cpu:int8").export().to_edge_transform_and_lower().to_executorch()
     tester.run_method_and_compare_outputs(qtol=1, reference="float")

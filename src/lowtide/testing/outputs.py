@@ -66,7 +66,8 @@ class Judge:
     def _compared(self, actual: np.ndarray, exact: np.ndarray, ideal: np.ndarray, step: float) -> Comparison:
         allowed = self.tolerance.allowed(exact, step)
         if self.reference == "float" and exact.dtype in FLOATS:  # indices follow the ties that quantizing makes
-            return Comparison(actual, exact, allowed)
+            # An infinity has no integer form, and saturates.
+            return Comparison(actual, np.where(np.isinf(exact.astype(np.float32)), ideal, exact), allowed)
         if step and self.tolerance.qtol is None:
             allowed = allowed + _drift(ideal, exact)
         return _against_quantized(actual, exact, ideal, allowed)
