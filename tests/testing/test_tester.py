@@ -133,6 +133,17 @@ def test_a_window_of_only_padding_saturates():
     tester.run_method_and_compare_outputs(reference="float")
 
 
+@pytest.mark.parametrize("precision", ["int8", "a16w8"])
+@pytest.mark.parametrize("shape", [(1, 2, 2, 1, 1), (3, 8, 6, 7, 4), (2, 5, 9), (1, 8, 7, 7)])
+def test_minima_that_conformance_found_to_crash_vela(shape, precision):
+    class Minimum(nn.Module):
+        def forward(self, x):
+            return x.amin(2)
+
+    tester = Tester(Minimum(), (torch.randn(shape),), "ethos-u55-128", precision).export().to_edge().partition()
+    tester.check_not(["aten.amin"]).to_executorch().run_method_and_compare_outputs(reference="float")
+
+
 def test_qtol_counts_steps():
     tester = pool_tester("cpu:int8").export().to_edge_transform_and_lower().to_executorch()
     tester.run_method_and_compare_outputs(qtol=1, reference="float")

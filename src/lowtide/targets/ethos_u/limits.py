@@ -84,7 +84,7 @@ def _u55_refusals(tensor: Tensor) -> Iterator[Refusal]:
             yield Refusal("a product of two activations is in 8 bits", "use the int8 precision, or an Ethos-U85")
         case "ARGMAX" if x.dtype != INT8 or x.rank != 2 or x.shape[0] > MAX_AXIS or x.shape[1] > _MAX_ARGMAX:
             yield Refusal(f"an argmax is over at most {_MAX_ARGMAX} int8 values, at {MAX_AXIS} places", _USE_U85)
-        case "CAST" | "REDUCE_MAX" | "REDUCE_MIN" if x.dtype == INT32:
+        case "CAST" | "REDUCE_MAX" if x.dtype == INT32:
             yield Refusal(f"there is no {tensor.operator} from int32", _USE_U85)
         case operator if operator in _MISSING_FROM_U55:
             yield Refusal(f"there is no {operator} operator", _USE_U85)
@@ -100,7 +100,14 @@ def _layout(node: Node) -> ops.Order | None:
 
 # Given a longer stride, Vela writes a command for each output pixel, on an Ethos-U85 too.
 _POOL_LIMITS = replace(POOL_LIMITS, max_stride=MAX_STRIDE, max_length=MAX_AXIS)
-_U55_POOL_LIMITS = replace(_POOL_LIMITS, max_size=256, max_area=1 << 16, max_padded_average=8, batched_average=False)
+_U55_POOL_LIMITS = replace(
+    _POOL_LIMITS,
+    max_size=256,
+    max_area=1 << 16,
+    max_padded_average=8,
+    batched_average=False,
+    reductions=("sum", "mean", "max", "prod"),  # Vela crashes on some minima, so they become negated maxima
+)
 
 U85 = Support(
     "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
