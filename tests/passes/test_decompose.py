@@ -72,11 +72,10 @@ def test_binary_functions(rule, function):
 
 
 @pytest.mark.parametrize("op", [ops.Softmax(0), ops.Softmax(1, log=True), ops.Softmax(1, masked=True)])
-@pytest.mark.parametrize("rule", [decompose.softmax_by_parts, decompose.softmax_on_last_axis])
-def test_softmax(rule, op):
+def test_softmax(op):
     values = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32) * 40
     values[0, :, 0] = values[1, 1] = -np.inf
-    rewritten(rule, Node(op, [tensor(3, 4, 5)]), values)
+    rewritten(decompose.softmax_by_parts, Node(op, [tensor(3, 4, 5)]), values)
 
 
 def test_normalize_does_not_overflow_float16():
@@ -108,7 +107,6 @@ def test_convolutions(rule, rank, seed, quant):
 @pytest.mark.parametrize("shape", [(6,), (1, 6), (2, 3, 6)])
 def test_linear(shape, quant):
     operands = [tensor(*shape, quant=quant), weights(4, 6, quant=quant), weights(4)]
-    rewritten(decompose.linear_as_conv, Node(ops.Linear(), operands, quant and RESULT), steps=1)
     rewritten(decompose.linear_as_matmul, Node(ops.Linear(), operands[: 2 if quant else 3], quant and RESULT), steps=1)
 
 
@@ -183,11 +181,6 @@ def test_elementwise_rank():
 )
 def test_axis_rank(op):
     assert highest_rank(rewritten(decompose.lower_axis_rank, Node(op, [tensor(2, 3, 1, 4, 2)]))) == 3
-
-
-def test_requantization_moves_out_of_a_concatenation():
-    node = build.concat([tensor(4, quant=INPUT), tensor(3, quant=RESULT)], 0, RESULT)
-    assert {x.quant for x in rewritten(decompose.separate_requantization, node, atol=0)[-1].inputs} == {RESULT}
 
 
 def test_through_float():

@@ -11,7 +11,6 @@ from lowtide.passes.decompose.arithmetic import (
     expand_prelu,
     normalize_by_parts,
     softmax_by_parts,
-    softmax_on_last_axis,
 )
 from lowtide.passes.decompose.movement import (
     broadcast_as_concat,
@@ -26,19 +25,17 @@ from lowtide.passes.decompose.movement import (
 from lowtide.passes.decompose.products import (
     conv1d_as_2d,
     conv3d_as_2d,
-    linear_as_conv,
     linear_as_matmul,
     matmul_as_batch,
     split_groups,
 )
-from lowtide.passes.decompose.quantized import separate_requantization, through_float
+from lowtide.passes.decompose.quantized import through_float
 from lowtide.passes.decompose.ranks import lower_axis_rank, lower_elementwise_rank, lower_transpose_rank
 
 __all__ = [
     "broadcast_as_concat", "conv1d_as_2d", "conv3d_as_2d", "division_as_reciprocal", "expand_activation",
-    "expand_division", "expand_power", "expand_prelu", "halve_transpose",
-    "linear_as_conv", "linear_as_matmul", "lower_axis_rank",
+    "expand_division", "expand_power", "expand_prelu", "halve_transpose", "linear_as_matmul", "lower_axis_rank",
     "lower_elementwise_rank", "lower_transpose_rank", "matmul_as_batch", "narrow_concat", "normalize_by_parts",
-    "pad_as_concat", "resize_by_axis", "separate_requantization", "softmax_by_parts", "softmax_on_last_axis",
-    "split_groups", "take_as_product", "take_as_slices", "through_float", "unit_step_slices",
+    "pad_as_concat", "resize_by_axis", "softmax_by_parts", "split_groups", "take_as_product", "take_as_slices",
+    "through_float", "unit_step_slices",
 ]  # fmt: skip

@@ -139,14 +139,6 @@ def expand_division(node: Node) -> Node | None:
     return None
 
 
-def softmax_on_last_axis(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Softmax) or node.op.axis == node.rank - 1:
-        return None
-    order = (*(axis for axis in range(node.rank) if axis != node.op.axis), node.op.axis)
-    moved = Node(node.op.permuted(order), [build.transpose(node.inputs[0], order)], node.quant)
-    return build.transpose(moved, ops.inverse(order))
-
-
 def softmax_by_parts(node: Node) -> Node | None:
     """Softmax and its logarithm."""
     if not isinstance(node.op, ops.Softmax) or not _is_float(node) or (node.op.log and node.op.masked):

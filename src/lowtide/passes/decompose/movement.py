@@ -17,10 +17,6 @@ _MOST_SLICES = 64
 _REVERSED_AT_ONCE = 8
 
 
-def _finished(result: Node, node: Node) -> Node:
-    return build.quantize(result, node.quant) if node.quant else result
-
-
 def narrow_concat(node: Node, limit: int) -> Node | None:
     if not isinstance(node.op, ops.Concat) or len(node.inputs) <= limit:
         return None
@@ -43,7 +39,7 @@ def unit_step_slices(node: Node) -> Node | None:
             x = subsample(x, axis, start, size, step)
         else:
             x = _reversed(subsample(x, axis, start + (size - 1) * step, size, -step), axis)
-    return _finished(x, node)
+    return build.quantize(x, node.quant)
 
 
 def _reversed(x: Node, axis: int) -> Node:
@@ -72,7 +68,7 @@ def broadcast_as_concat(node: Node) -> Node | None:
             return None
         while (length := static(x.shape[axis])) < size:
             x = build.concat([x, build.slice_axis(x, axis, 0, min(length, size - length))], axis)
-    return _finished(x, node)
+    return build.quantize(x, node.quant)
 
 
 def pad_as_concat(node: Node) -> Node | None:
@@ -82,10 +78,8 @@ def pad_as_concat(node: Node) -> Node | None:
     for axis, pads in enumerate(node.op.pads):
         shapes = (ops.replaced(x.type.sizes, axis, static(pad)) for pad in pads)
         before, after = (build.constant(np.full(shape, node.op.value), x.type.real.dtype) for shape in shapes)
-        if x.quant:
-            before, after = build.quantize(before, x.quant), build.quantize(after, x.quant)
-        x = build.concat([before, x, after], axis)
-    return _finished(x, node)
+        x = build.concat([build.quantize(before, x.quant), x, build.quantize(after, x.quant)], axis)
+    return build.quantize(x, node.quant)
 
 
 def _constant_take(node: Node) -> tuple[Node, int, np.ndarray] | None:
@@ -115,7 +109,7 @@ def take_as_slices(node: Node) -> Node | None:
             return build.slice_axis(x, axis, run[0], len(run), step)
         return build.broadcast(build.slice_axis(x, axis, run[0], 1), ops.replaced(x.shape, axis, len(run)))
 
-    return _finished(build.concat(list(map(piece, runs)), axis), node)
+    return build.quantize(build.concat(list(map(piece, runs)), axis), node.quant)
 
 
 def take_as_product(node: Node) -> Node | None:
@@ -151,7 +145,7 @@ def resize_by_axis(node: Node) -> Node | None:
         if not isinstance(x.shape[axis], int) or not isinstance(sampling.outputs, int):
             return None
         x = _resampled(x, axis, sampling)
-    return _finished(x, node)
+    return build.quantize(x, node.quant)
 
 
 def _resampled(x: Node, axis: int, sampling: Sampling) -> Node:

@@ -58,17 +58,6 @@ def split_groups(node: Node) -> Node | None:
     return build.concat(results, 1)
 
 
-def linear_as_conv(node: Node) -> Node | None:
-    """The rows become the positions of one image. Its transposes cancel in a channels-last layout."""
-    if not isinstance(node.op, ops.Linear):
-        return None
-    x, weight, *bias = node.inputs
-    image = build.transpose(build.reshape(x, (1, product(x.shape[:-1]), 1, x.shape[-1])), (0, 3, 1, 2))
-    weight = build.reshape(weight, (*weight.shape, 1, 1))
-    result = Node(ops.Conv((Sliding(1), Sliding(1))), [image, weight, *bias], node.quant)
-    return build.reshape(build.transpose(result, (0, 2, 3, 1)), node.shape)
-
-
 def linear_as_matmul(node: Node) -> Node | None:
     """A quantized one must have no bias, since the product would be rounded before it."""
     if not isinstance(node.op, ops.Linear) or (node.quant and len(node.inputs) > 2):

@@ -35,8 +35,7 @@ def lower_transpose_rank(node: Node, limit: int = 4) -> Node | None:
                 parts = (current[:place], current[place:now], [run], current[now + 1 :])
                 x = build.transpose(build.reshape(x, [length(*part) for part in parts]), (0, 2, 1, 3))
                 current.insert(place, current.pop(now))
-    x = build.reshape(x, node.shape)
-    return build.quantize(x, node.quant) if node.quant else x
+    return build.quantize(build.reshape(x, node.shape), node.quant)
 
 
 def lower_elementwise_rank(node: Node, limit: int = 4) -> Node | None:
