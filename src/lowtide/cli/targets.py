@@ -13,7 +13,7 @@ def command(as_json: AsJson = False) -> None:
             "precisions": list(entry.precisions),
             "compiles": entry.can_compile,
             "runs": entry.can_run,
-            "install": None if entry.can_compile and entry.can_run else entry.remedy,
+            "install": None if entry.is_installed else entry.remedy,
             "summary": entry.summary,
         }
         for name, entry in TARGETS.items()

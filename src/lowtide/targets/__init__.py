@@ -35,6 +35,10 @@ class Listing:
         return all(map(importlib.util.find_spec, self.runs_with))
 
     @property
+    def is_installed(self) -> bool:
+        return self.can_compile and self.can_run
+
+    @property
     def remedy(self) -> str:
         return f"pip install 'lowtide[{self.extra}]'"
 

@@ -27,7 +27,7 @@ class Flow:
         """`TARGET:PRECISION`, or `TARGET` for its default precision. It must be installed."""
         target, _, precision = text.partition(":")
         entry = listing(target)
-        if not (entry.can_compile and entry.can_run):
+        if not entry.is_installed:
             raise VendorError(f"flow {text} needs a package that is not installed: {entry.remedy}")
         return cls(target, choose_precision(target, precision or None))
 
@@ -57,6 +57,6 @@ def installed_flows() -> list[Flow]:
     return [
         Flow(name, precision)
         for name, entry in TARGETS.items()
-        if (name in _ETHOS_U_SAMPLES or not name.startswith("ethos-u")) and entry.can_compile and entry.can_run
+        if (name in _ETHOS_U_SAMPLES or not name.startswith("ethos-u")) and entry.is_installed
         for precision in entry.precisions
     ]

@@ -10,6 +10,7 @@ from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
+from lowtide.report.document import document
 from lowtide.testing.conformance.outcome import MEANINGS, Outcome, Status
 
 
@@ -69,7 +70,6 @@ class Matrix:
         )
 
     def to_html(self) -> str:
-        """One page that loads nothing and runs no script."""
         targets = [(target, len(list(flows))) for target, flows in groupby(self.flows, lambda flow: flow.target)]
         heads = "".join(f'<th colspan="{span}">{escape(target)}</th>' for target, span in targets)
         precisions = "".join(f"<th>{escape(flow.precision)}</th>" for flow in self.flows)
@@ -87,16 +87,15 @@ class Matrix:
             f"<tr><th>{escape(variant)}</th>{''.join(_cell(self.cells[variant, flow]) for flow in self.flows)}</tr>"
             for variant in self.variants
         )
-        return (
-            '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>Lowtide conformance</title>\n'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-            f"<style>{files(__package__).joinpath('matrix.css').read_text()}</style>\n<h1>Lowtide conformance</h1>\n"
+        body = (
+            "<h1>Lowtide conformance</h1>\n"
             f"<p>{len(self.outcomes):,} runs from seed {self.seed}. A cell shows its cases' worst outcome, and how "
             f"many had it. Point at it for the reason.</p>\n<ul>{legend}</ul>\n"
             + (f"<h2>Smallest failing cases</h2>{failures}\n" if failures else "")
             + f'<table><thead><tr><th rowspan="2">Operator variant</th>{heads}</tr><tr>{precisions}</tr></thead>\n'
-            f"<tbody>{rows}</tbody></table></html>\n"
+            f"<tbody>{rows}</tbody></table>"
         )
+        return document("Lowtide conformance", files(__package__).joinpath("matrix.css").read_text(), body)
 
 
 def _cell(outcomes: Sequence[Outcome]) -> str:

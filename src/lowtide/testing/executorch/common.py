@@ -95,7 +95,7 @@ get_u85_compile_spec = _ethos_u_spec("u85", 128)
 
 def _needs(target: str) -> pytest.MarkDecorator:
     entry = TARGETS[target]
-    return pytest.mark.skipif(not (entry.can_compile and entry.can_run), reason=entry.remedy)
+    return pytest.mark.skipif(not entry.is_installed, reason=entry.remedy)
 
 
 # No simulator is needed: these tests compile through Vela, and compare on the TOSA reference model.
