@@ -23,7 +23,9 @@ def main(results: list[Path], output: Annotated[Path, typer.Option("-o")] = Path
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lowtide", "font.size": 9}
     panels = {path.stem: _speed_ups(path) for path in results}
     heights = [len(ratios) + 1 for ratios in panels.values()]
-    figure, grid = plt.subplots(len(panels), squeeze=False, height_ratios=heights, figsize=(8, sum(heights) * 0.23), layout="constrained")
+    figure, grid = plt.subplots(
+        len(panels), squeeze=False, height_ratios=heights, figsize=(8, sum(heights) * 0.23), layout="constrained"
+    )
     for (axes,), (title, ratios) in zip(grid, panels.items(), strict=True):
         axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2a7f9e"), fmt="%.2f", padding=2)
         axes.axvline(1, color="black", linewidth=0.8)

@@ -16,6 +16,8 @@ def write_atomically(
 
     Unless `durable`, a power cut may cost the earlier file too.
     """
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise LowtideError(f"cannot write to {path!r}: it is not a path")
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
     try:

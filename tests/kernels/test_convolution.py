@@ -88,3 +88,11 @@ def test_concatenation_is_a_placement():
     graph, inputs = builder.finish(build.reduce("mean", x, (2, 3)))
     assert [stage.name.split()[0] for stage in lower(graph, host_processor())] == ["conv"] * 4 + ["mean"]
     assert_kernels_match_oracle(graph, inputs)
+
+
+def test_a_change_of_layout_moves_whole_vectors():
+    builder = Builder(3)
+    graph, inputs = builder.finish(builder.same_conv(builder.input(1, 128, 32, 32), 16, 1))
+    copy = lower(graph, host_processor())[0]
+    assert copy.name == "copy" and "load float" not in copy.body
+    assert_kernels_match_oracle(graph, inputs)

@@ -1,11 +1,8 @@
 """Pooling cases: random ones, and those of a kind that has broken other compilers."""
 
-import json
-from pathlib import Path
-
 from lowtide.testing.cases import Call, Case, Data, pooling_cases
 
-__all__ = ["HARD_CASES", "pooling_cases", "read_cases"]
+__all__ = ["HARD_CASES", "pooling_cases"]
 
 
 def _case(name, data, *steps):
@@ -53,15 +50,3 @@ HARD_CASES = [
     _case("long 16-bit mean", Data((2, 1000), "ones", "bfloat16"), Call("torch.mean", {"dim": 1})),
     _case("very long mean", Data((1, 300, 350)), Call("torch.mean", {"dim": [1, 2]})),
 ]
-
-
-def read_cases(path):
-    """Cases from a JSON list. A row has `note`, `layers` and `shape`, and perhaps `dtype`, `layout` and `values`."""
-    return [
-        _case(
-            row["note"],
-            Data(tuple(row["shape"]), row.get("values", "normal"), row.get("dtype"), "layout" in row),
-            *(Call("torch.mean" if name == "Mean" else f"nn.{name}", options) for name, options in row["layers"]),
-        )
-        for row in json.loads(Path(path).read_text())
-    ]

@@ -61,7 +61,7 @@ def test_an_integer_sum_keeps_more_bits_than_a_float_has():
     assert_results_match(lowtide.compile(model, inputs, "portable").run(*inputs), pytorch_results(model, inputs))
 
 
-@pytest.mark.parametrize("target", ["cpu", "portable", "xnnpack"])
+@pytest.mark.parametrize("target", ["cpu", "portable", "xnnpack", "openvino"])
 @pytest.mark.parametrize(("shape", "axes"), [((2, 400_009), [1]), ((500_000, 2), [0]), ((1, 2, 700, 600), [2, 3])])
 def test_a_long_float_sum_keeps_its_later_terms(shape, axes, target):
     model = Function(lambda x: (x.mean(axes), x.sum(axes), x.half().mean(axes).float()))
@@ -71,6 +71,21 @@ def test_a_long_float_sum_keeps_its_later_terms(shape, axes, target):
     np.testing.assert_allclose([mean, total * mean.size / x.numel()], 0.1, rtol=1e-4)
     np.testing.assert_allclose(narrow_mean, 0.1, rtol=1e-3)
     assert target != "xnnpack" or not program.report.to_dict()["fallbacks"]
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "xnnpack", "openvino"])
+def test_integers_that_float32_cannot_hold_stay_exact(target):
+    model = Function(lambda i: (i.amax(0), i.sum(0), i == 2**30, i > 3, i.argmax(0), i + 2, i.clamp(min=0)))
+    i = torch.tensor([-7, 2**30, -8, 0, 2**30 + 1, -(2**30)], dtype=torch.int32)
+    for ours, theirs in zip(lowtide.compile(model, (i,), target)(i), model(i), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "xnnpack", "openvino"])
+def test_a_window_of_only_padding_gives_minus_infinity(target):
+    model, x = torch.nn.MaxPool2d(2, 1, 1, dilation=(3, 1)), torch.randn(1, 2, 2, 5)
+    assert model(x).isinf().all()
+    np.testing.assert_array_equal(lowtide.compile(model, (x,), target)(x), model(x))
 
 
 FOREIGN = {

@@ -152,7 +152,7 @@ def map_stage(formula: Formula, processor: Processor) -> Stage:
     crosses = axis is not None and any(v.strides[axis] == 1 and v.strides[output.order[-1]] for v in formula.inputs)
     if axis is None or looks_up or crosses:
         _emit(kernel, formula, output.order, {}, shared=True)
-    elif output.order[-1] == 1 and output.shape[1] >= 4 * kernel.lanes:
+    elif output.shape[1] >= 4 * kernel.lanes and all(view.strides[1] in (0, 1) for view in formula.views):
         images, rows, channels = (kernel.span(output.shape[at], kernel.lanes if at == 1 else 1) for at in (0, axis, 1))
         across = tuple(other for other in output.order if other not in (0, 1, axis))
         for image in kernel.over(images):

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from lowtide.errors import LowtideError, LowtideWarning
 from lowtide.ir import Graph
+from lowtide.passes.long_sums import stage_long_sums
 from lowtide.runtime.openvino import core, failing_to
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.openvino.blob import pin_precision
@@ -94,4 +95,4 @@ def target(name: str, precision: str, *, device: str = "CPU") -> Target:
     device = str(device).upper()
     if device != "CPU" and device not in (present := core().available_devices):
         raise LowtideError(f"OpenVINO compiles for a device that is present, and {device} is not: it finds {present}")
-    return Target(name, check, partial(emit, device), RULES)
+    return Target(name, check, partial(emit, device), RULES, prepare=stage_long_sums)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowtide.ir import Node, Sliding, build, ops
+from lowtide.ir.ops.elementwise import COMPARISONS
 from lowtide.ir.types import BOOL, FLOAT64, INT8, INT16, INT32, INT64, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
@@ -42,7 +43,27 @@ def _check_tensors(node: Node) -> Refusal | None:
     may_overflow = not node.op.selects and any(x.dtype != BOOL for x in node.inputs)
     if not node.quant and node.dtype in (INT8, UINT8, INT16) and may_overflow:
         return Refusal(f"OpenVINO saturates {node.dtype} results, which PyTorch wraps", "compute in int32")
+    if _could_round_integers(node):
+        return Refusal("OpenVINO compares and reduces integers in float32", "cast to float if they stay below 2**24")
     return None
+
+
+def _is_exact_in_float32(x: Node) -> bool:
+    while isinstance(x.op, ops.Cast | ops.Reshape | ops.Broadcast | ops.Transpose) and x.dtype in (INT32, INT64):
+        x = x.inputs[0]
+    return bool((np.abs(x.data) < 1 << 24).all()) if x.is_constant else x.dtype in (BOOL, INT8, UINT8, INT16)
+
+
+def _could_round_integers(node: Node) -> bool:
+    if node.inputs[0].dtype not in (INT32, INT64):
+        return False
+    match node.op:
+        case ops.Binary(function) if function in COMPARISONS:
+            # Rounding a large number cannot bring it level with a small one.
+            return not any(map(_is_exact_in_float32, node.inputs))
+        case ops.Reduce() | ops.ArgReduce() | ops.Binary("maximum" | "minimum"):
+            return not all(map(_is_exact_in_float32, node.inputs))
+    return False
 
 
 def _check_operator(node: Node) -> Refusal | None:
