@@ -127,17 +127,15 @@ def _pool(node: Node, op: ops.Pool | ops.PoolIndices, x: Any) -> Any:
     if is_average:
         return opset.avg_pool(x, stride, before, after, size, exclude_pad=not counts_padding(node))
     pooled = opset.max_pool(x, stride, dilation, before, after, size, axis=2).output(result)
-    return pooled if result or node.quant else _with_empty_windows(node, pooled)
+    source = node.inputs[0].op
+    may_be_empty = isinstance(source, ops.Pad) and source.value == -math.inf and not (result or node.quant)
+    return _lowest_as_infinite(pooled) if may_be_empty else pooled
 
 
-def _with_empty_windows(node: Node, maxima: Any) -> Any:
-    """A dilated window can miss the data. Its maximum is -inf, where OpenVINO gives the lowest finite number."""
-    for axis, window in enumerate(spatial_windows(node), 2):
-        empty = window.cells(node.inputs[0].type.sizes[axis])[1] == 0
-        if empty.any():
-            lowest = opset.constant(-math.inf, element_type(node.dtype))
-            maxima = opset.select(opset.constant(ops.along(empty, axis, node.rank)), lowest, maxima)
-    return maxima
+def _lowest_as_infinite(maxima: Any) -> Any:
+    """OpenVINO gives the lowest finite number for a window of -inf, and would make a constant -inf finite too."""
+    lowest = opset.convert_like(opset.constant(np.finfo(np.float32).min), maxima)
+    return opset.select(opset.less_equal(maxima, lowest), opset.add(maxima, maxima), maxima)
 
 
 def _conv(node: Node, op: ops.Conv, x: Any, weight: Any, bias: Any = None) -> Any:
