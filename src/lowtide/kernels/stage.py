@@ -13,6 +13,8 @@ from lowtide.kernels.views import View
 
 Span: TypeAlias = tuple[int, int]
 
+CACHE_LINE = 64
+
 # The cost model's picture of one core, in bytes per cycle.
 PRIVATE_CACHE_RATE = 32
 SHARED_CACHE_RATE = 16
@@ -91,6 +93,4 @@ class Stage:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(
-            view.nbytes for view in self.operands if view.buffer.region == Region.WEIGHTS and not view.buffer.is_cold
-        )
+        return sum(view.nbytes for view in self.operands if view.buffer.region == Region.WEIGHTS)

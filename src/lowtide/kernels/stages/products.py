@@ -14,12 +14,11 @@ from lowtide.kernels.emit.kernel import Kernel, Site, offset_of
 from lowtide.kernels.emit.values import Index, Offset, Value
 from lowtide.kernels.formula import Formula
 from lowtide.kernels.processor import PAIRS, SDOT, VNNI, Dot, Processor
-from lowtide.kernels.stage import Banding, Rows, Span, Stage
-from lowtide.kernels.stages.packing import Matrices, pack
+from lowtide.kernels.stage import CACHE_LINE, Banding, Rows, Span, Stage
+from lowtide.kernels.stages.packing import Matrices, Packed, pack
 from lowtide.kernels.stages.tiles import Tile, choose_tile
 from lowtide.kernels.views import View, merge_axes
 
-_LINE = 64
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
 _NEAREST_CACHE = 24 << 10
 
@@ -91,28 +90,30 @@ class _Emitter:
         self.loops = [*outer, Run(-(-inner.length // self.terms_per_step), inner.stride * self.terms_per_step)]
         self.steps = math.prod(run.length for run in self.loops)
         self.element = "float" if self.dot is None else f"i{8 * self.left.dtype.itemsize * self.terms_per_step}"
-        row_stride = self.left.strides[product.row_axes[-1]] * self.left.dtype.itemsize if product.row_axes else 0
+        self.row_bytes = self.left.strides[product.row_axes[-1]] * self.left.dtype.itemsize if product.row_axes else 0
         is_even = len(merge_axes(product.row_axes, [self.left])) <= 1
         self.tile: Tile = choose_tile(
-            processor, self.dot, self.rows, self.columns, self.steps, self.width, row_stride, is_even=is_even
+            processor, self.dot, self.rows, self.columns, self.steps, self.width, self.row_bytes, is_even=is_even
         )
-        self.row_bytes = row_stride
         # The innermost loop prefetches the next tile's rows, if a line a step is enough for that.
-        pace = -(-row_stride * self.tile.rows // self.loops[-1].length)
-        self.left_pace = pace if pace <= _LINE and self.rows > self.tile.rows and not processor.is_arm else 0
+        pace = -(-self.row_bytes * self.tile.rows // self.loops[-1].length)
+        self.left_pace = pace if pace <= CACHE_LINE and self.rows > self.tile.rows and not processor.is_arm else 0
         self.block = self.tile.vectors * processor.lanes
-        self.packed = None
+        self.packed: Packed | None = None
         if isinstance(product.right, Matrices):
             folded = self.output.quant if product.formula.integer_limits else None
             self.packed = pack(product.right, inner.length, self.block, processor, self.left.quant, folded)
-        self.right = self.packed.panels if self.packed else product.right
+            self.right = self.packed.panels
+        else:
+            self.right = product.right
         self.chunk = self._rows_per_chunk()
 
     def _rows_per_chunk(self) -> int:
         """How many rows meet every block of columns before the next rows do, so that they stay in cache."""
-        assert isinstance(self.right, View)
-        if self.columns <= self.block or self.right.nbytes // self.batches <= _NEAREST_CACHE:
-            return self.rows if self.columns <= self.block else self.tile.rows
+        if self.columns <= self.block:
+            return self.rows
+        if self.right.nbytes // self.batches <= _NEAREST_CACHE:
+            return self.tile.rows
         row_bytes = self.left.dtype.itemsize * max(self.loops[-1].length * self.terms_per_step, self.terms // 2)
         return max(self.kernel.processor.private_cache // 3 // row_bytes // self.tile.rows, 4) * self.tile.rows
 
@@ -213,7 +214,6 @@ class _Emitter:
         counts: list[int],
     ) -> list[Value]:
         kernel, right = self.kernel, self.right
-        assert isinstance(right, View)
         vector_bytes = kernel.lanes * self.terms_per_step * right.dtype.itemsize
         initial = [kernel.constant(0, "i32" if self.dot else "float", kernel.lanes)] * len(counts)
         if self.packed:
@@ -236,7 +236,7 @@ class _Emitter:
                     for at, lanes in enumerate(counts)
                 ]
                 for line in range(lines):
-                    kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, _LINE))
+                    kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, CACHE_LINE))
                 for row, place in enumerate(places):
                     if group > 1:
                         left = kernel.read(place, self.element, group).shuffle(None, [term] * kernel.lanes)
@@ -265,12 +265,17 @@ class _Emitter:
     def _prefetch_plan(self, panel: Value, step_bytes: int, turn: Index) -> tuple[Value, int]:
         """Where to prefetch from, and how many lines a step. The tiles that share a panel share fetching the next."""
         tiles = -(-min(self.chunk, self.rows) // self.tile.rows)
-        if not self.packed or self.packed.panels.nbytes <= 2 * _NEAREST_CACHE or step_bytes < _LINE or self.rows == 1:
+        if (
+            not self.packed
+            or self.packed.panels.nbytes <= 2 * _NEAREST_CACHE
+            or step_bytes < CACHE_LINE
+            or self.rows == 1
+        ):
             return panel, 0
-        needed = step_bytes // _LINE
+        needed = step_bytes // CACHE_LINE
         lines = -(-needed // tiles)
         share = self.kernel.smaller(turn * lines, needed - lines)
-        return self.kernel.address(panel, (share + needed) * self.steps, _LINE), lines
+        return self.kernel.address(panel, (share + needed) * self.steps, CACHE_LINE), lines
 
     def banding(self, reads: Mapping[Rows, Callable[[Span], Span]]) -> Banding | None:
         axes = self.product.row_axes
@@ -301,7 +306,6 @@ def product_stage(
     emitter = _Emitter(product, processor)
     emitter.emit()
     output, right = emitter.output, emitter.right
-    assert isinstance(right, View)
     arithmetic = emitter.tile.cycles * emitter.batches + output.size / processor.lanes * product.formula.cost / 2
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
     by_columns = right.nbytes // emitter.batches > emitter.rows * emitter.loops[-1].length * 4

@@ -24,19 +24,20 @@ Payload = bytes | bytearray | memoryview
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def _load(graph: Callable[[], Graph], name: str | None, processor: Processor, threads: int) -> Executable:
-    image = Image.fetch(name) if name else None
-    if image is None:
-        image = Image.build(graph(), processor, threads)
-        if name:
-            image.store(name)
-    return Executable(image)
+def _build(graph: Graph, name: str | None, processor: Processor, threads: int) -> Image:
+    image = Image.build(graph, processor, threads)
+    if name:
+        image.store(name)
+    return image
 
 
 def _specialized(graph: Graph, name: str | None, processor: Processor, threads: int, shapes: Shapes) -> Executable:
     sizes = bind_sizes(graph.inputs, shapes)
+    name = name and cache.entry_name(name, shapes)
+    if name and (image := Image.fetch(name)):
+        return Executable(image)
     try:
-        return _load(lambda: specialize(graph, sizes), name and cache.entry_name(name, shapes), processor, threads)
+        return Executable(_build(specialize(graph, sizes), name, processor, threads))
     except GraphError as error:
         raise InputError(f"the model cannot take inputs of shapes {[list(s) for s in shapes]}: {error}") from error
 
@@ -78,6 +79,6 @@ class CpuModel:
             self.run = partial(_run_dynamic, self.executable)
             return
         else:
-            static = _load(lambda: graph, name, processor, threads)
+            static = Executable(_build(graph, name, processor, threads))
         self.executable = lambda shapes: static
         self.run = static.run

@@ -14,11 +14,9 @@ import numpy as np
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.values import Index
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.stage import Banding, Rows, Stage, all_rows
+from lowtide.kernels.stage import CACHE_LINE, Banding, Rows, Stage, all_rows
 from lowtide.kernels.stages.winograd.transform import Tiling
 from lowtide.kernels.views import View, table
-
-_LINE = 64
 
 
 def _tiles_at_once(processor: Processor, tiling: Tiling) -> int:
@@ -42,7 +40,7 @@ def live_stage(output: View, inputs: View, filters: View, tiling: Tiling, proces
     # Each row of positions has its point and its scale. The last row, at infinity, takes the filter's last row.
     rows = table(np.array([[*down.points, 0], down.scales()], np.float32).T)
     filter_bytes = 4 * filters.strides[1]
-    lines = -(-filter_bytes // (_LINE * down.size))
+    lines = -(-filter_bytes // (CACHE_LINE * down.size))
 
     def emit_row(column: Index, row: Index, filter_rows: Sequence[int]) -> None:
         point, scale = (kernel.read(kernel.pointer(rows, row * 2 + at), "float").splat(kernel.lanes) for at in (0, 1))
@@ -61,7 +59,7 @@ def live_stage(output: View, inputs: View, filters: View, tiling: Tiling, proces
                 ]
                 taps.append(reduce(lambda total, value: total.fma(point, value), reversed(values)))
             for line in range(lines):
-                kernel.prefetch(kernel.address(ahead, channel * (filter_bytes // down.size) + line * _LINE))
+                kernel.prefetch(kernel.address(ahead, channel * (filter_bytes // down.size) + line * CACHE_LINE))
             for position, factor in enumerate(across.evaluate(taps)):
                 for tile in range(tiles):
                     offset = (row * across.size + position) * inputs.strides[3] + channel + tile * inputs.strides[2]
