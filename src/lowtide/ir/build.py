@@ -40,6 +40,8 @@ def apply(op: ops.Op, *inputs: Node, quant: Quant | None = None) -> Node:
     is_view = isinstance(op, _VIEWS)  # these stay attached to their source, so that writes can be traced through them
     if 0 in node.shape and not is_view:
         return empty(node.type)
+    if isinstance(op, ops.Put) and 0 in inputs[1].shape:
+        return quantize(cast(inputs[0], node.type.real.dtype), quant)
     is_known = all(x.is_constant or (0 in x.shape and x.type.is_static and not is_view) for x in inputs)
     if is_known and node.type.is_static and _can_fold(op):
         values = [x.data if x.is_constant else np.zeros(x.type.sizes, x.dtype) for x in inputs]

@@ -1,6 +1,6 @@
 """The operators. Each one's docstring is its reference."""
 
-from lowtide.ir.ops.base import OPS, Op, Order, along, inverse, reorder, replaced
+from lowtide.ir.ops.base import OPS, Op, Order, Unquantized, along, indexed_place, inverse, reorder, replaced
 from lowtide.ir.ops.elementwise import Binary, Cast, Clamp, Elementwise, Unary, Where
 from lowtide.ir.ops.movement import (
     Broadcast,
@@ -19,10 +19,12 @@ from lowtide.ir.ops.pooling import Pool, PoolIndices, Resize
 from lowtide.ir.ops.products import Conv, Linear, MatMul, channels_last_order
 from lowtide.ir.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
 from lowtide.ir.ops.sources import Constant, Foreign, Input, Iota, Operand
+from lowtide.ir.ops.updates import Combination, Put
 
 __all__ = [
-    "OPS", "ArgReduce", "Binary", "Broadcast", "Cast", "Clamp", "Concat", "Constant", "Conv", "Elementwise", "Foreign",
-    "Gather", "Indexed", "Input", "Iota", "Linear", "MatMul", "Movement", "Normalize", "Op", "Operand", "Order", "Pad",
-    "Pool", "PoolIndices", "Reduce", "Reshape", "Resize", "Scatter", "Slice", "Softmax", "Take", "Transpose", "Unary",
-    "Where", "along", "channels_last_order", "inverse", "reorder", "replaced",
+    "OPS", "ArgReduce", "Binary", "Broadcast", "Cast", "Clamp", "Combination", "Concat", "Constant", "Conv",
+    "Elementwise", "Foreign", "Gather", "Indexed", "Input", "Iota", "Linear", "MatMul", "Movement", "Normalize", "Op",
+    "Operand", "Order", "Pad", "Pool", "PoolIndices", "Put", "Reduce", "Reshape", "Resize", "Scatter", "Slice",
+    "Softmax", "Take", "Transpose", "Unary", "Unquantized", "Where", "along", "channels_last_order", "indexed_place",
+    "inverse", "reorder", "replaced",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from lowtide.errors import GraphError
+from lowtide.errors import GraphError, InputError
 from lowtide.ir.dims import Shape
 from lowtide.ir.types import TensorType
 
@@ -77,6 +77,23 @@ class Op:
             self.require(len(longer) <= 1, "shapes do not broadcast: {}", shapes)
             result.append(longer.pop() if longer else 1)
         return tuple(result)
+
+
+@dataclass(frozen=True, eq=False)
+class Unquantized(Op):
+    """An op that no target computes on quantized values, so that the quantizer leaves it in float."""
+
+
+def checked_indices(indices: np.ndarray, length: int) -> np.ndarray:
+    outside = indices[(indices < 0) | (indices >= length)]
+    if outside.size:
+        raise InputError(f"index {outside[0]} is out of range: it must be from 0 to {length - 1}")
+    return indices
+
+
+def indexed_place(axes: Sequence[int]) -> int:
+    """Where NumPy and PyTorch put the axes of the indices into these sorted axes: in front, if they are apart."""
+    return axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
 
 
 def reorder(values: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowtide.errors import InputError
 from lowtide.ir.dims import Dim, Shape, lower_bound, product, static
-from lowtide.ir.ops.base import Op, Order, reorder, replaced
+from lowtide.ir.ops.base import Op, Order, checked_indices, reorder, replaced
 from lowtide.ir.types import INT32, INT64, TensorType
 
 
@@ -142,11 +141,7 @@ class Indexed(Movement):
         self.require_axes([self.axis], x)
         self.require(indices.dtype in (INT32, INT64) and indices.rank == rank, "{} cannot index {}", indices, x)
 
-    def checked(self, indices: np.ndarray, length: int) -> np.ndarray:
-        outside = indices[(indices < 0) | (indices >= length)]
-        if outside.size:
-            raise InputError(f"index {outside[0]} is out of range: it must be from 0 to {length - 1}")
-        return indices
+    checked = staticmethod(checked_indices)
 
     def permuted(self, order: Order) -> Op:
         return replace(self, axis=order.index(self.axis))

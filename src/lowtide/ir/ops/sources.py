@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir.dims import Dim, static
-from lowtide.ir.ops.base import Op
+from lowtide.ir.ops.base import Op, Unquantized
 from lowtide.ir.types import INT64, DType, TensorType
 
 
@@ -62,7 +62,7 @@ Argument: TypeAlias = "Operand | DType | bool | int | float | str | tuple[Argume
 
 
 @dataclass(frozen=True)
-class Foreign(Op, name="foreign"):
+class Foreign(Unquantized, name="foreign"):
     """Result `index` of an ATen operator outside the IR, such as `aten.cumsum.default`.
 
     `arguments` has every argument of the operator's schema, in order. Only a stock kernel can run it.

@@ -94,6 +94,10 @@ def _view(plan: Plan, x: Slot, *shape: Dim) -> Slot:
     return x if x.type.shape == shape else plan.call("view_copy.out", x, shape, out=x.type.with_shape(shape))
 
 
+def _expanded(plan: Plan, x: Slot, *shape: Dim) -> Slot:
+    return x if x.type.shape == shape else plan.call("expand_copy.out", x, shape, False, out=x.type.with_shape(shape))
+
+
 def _slice(plan: Plan, node: Node, op: ops.Slice) -> Slot:
     x = source = plan.slot(node.inputs[0])
     for axis, (start, size, step) in enumerate(zip(op.starts, op.sizes, op.steps, strict=True)):
@@ -124,6 +128,27 @@ def _gather(plan: Plan, node: Node, op: ops.Gather) -> Slot:
 def _scatter(plan: Plan, node: Node, op: ops.Scatter) -> Slot:
     zeros = plan.call("full.out", node.shape, node.quant.zero_point if node.quant else 0, out=node.type)
     return plan.call("scatter.src_out", zeros, op.axis, _long_indices(plan, node), node.inputs[0], out=node.type)
+
+
+def _put(plan: Plan, node: Node, op: ops.Put) -> Slot:
+    x, updates, *indices = map(plan.slot, node.inputs)
+    axis, adds = op.axes[0], op.combine == "add"
+    count = updates.type.shape[axis]
+    if not op.names_slices(indices[0].type):
+        index = _expanded(plan, _as_dtype(plan, indices[0], INT64), *updates.type.shape)
+        return plan.call("scatter_add.out" if adds else "scatter.src_out", x, axis, index, updates, out=node.type)
+    vectors = {at: _vector(plan, index) for at, index in zip(op.axes, node.inputs[2:], strict=True)}
+    updates = _view(plan, updates, *(n for at, n in enumerate(updates.type.shape) if at not in op.axes[1:]))
+    if ops.indexed_place(op.axes) != axis:
+        order = (axis, *(other for other in range(updates.type.rank) if other != axis))
+        moved = updates.type.with_shape(ops.reorder(updates.type.shape, order))
+        updates = plan.call("permute_copy.out", updates, order, out=moved)
+    listed = OptionalTensors(vectors.get(at) and _expanded(plan, vectors[at], count) for at in range(op.axes[-1] + 1))
+    return plan.call("index_put.out", x, listed, updates, adds, out=node.type)
+
+
+def _vector(plan: Plan, x: Node) -> Slot:
+    return _view(plan, plan.slot(x), x.type.size)
 
 
 def _pool(plan: Plan, node: Node, op: ops.Pool | ops.PoolIndices) -> Slot:
@@ -161,9 +186,7 @@ def _matmul(plan: Plan, node: Node, op: ops.MatMul) -> Slot:
 
     def stacked(x: Slot) -> Slot:
         shape = (*batch, *x.type.shape[-2:])
-        if shape != x.type.shape:
-            x = plan.call("expand_copy.out", x, shape, False, out=x.type.with_shape(shape))
-        return _view(plan, x, product(batch), *shape[-2:])
+        return _view(plan, _expanded(plan, x, *shape), product(batch), *shape[-2:])
 
     result = plan.call("bmm.out", stacked(a), stacked(b), out=node.type.with_shape((product(batch), rows, columns)))
     return _view(plan, result, *node.shape)
@@ -235,6 +258,7 @@ KERNELS: dict[type[ops.Op], Callable[[Plan, Node, Any], Slot]] = {
     ops.Pad: _pad,
     ops.Gather: _gather,
     ops.Scatter: _scatter,
+    ops.Put: _put,
     ops.Pool: _pool,
     ops.PoolIndices: _pool,
     ops.Conv: _conv,

@@ -64,6 +64,8 @@ def _check_operator(node: Node) -> Refusal | None:
             return lacks(_RUNTIME, node)
         case ops.Unary("sign") if node.type.is_float:
             return Refusal("the stock sign of NaN is NaN", "compare with zero")
+        case ops.Put(combine=combine) if combine not in ("set", "add"):
+            return Refusal(f"the stock scatter kernels set or add, and have no {combine}", "compile for cpu")
         case ops.Softmax(log=True) if node.dtype == FLOAT64:
             return Refusal("the stock log_softmax takes no float64", "use float32")
         case ops.Softmax(masked=True):
