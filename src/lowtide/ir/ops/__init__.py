@@ -15,6 +15,7 @@ from lowtide.ir.ops.movement import (
     Take,
     Transpose,
 )
+from lowtide.ir.ops.packed import Packed, PackedLinear, PackedTake
 from lowtide.ir.ops.pooling import Pool, PoolIndices, Resize
 from lowtide.ir.ops.products import Conv, Linear, MatMul, channels_last_order
 from lowtide.ir.ops.reductions import ArgReduce, Normalize, Reduce, Softmax
@@ -24,7 +25,7 @@ from lowtide.ir.ops.updates import Combination, Put
 __all__ = [
     "OPS", "ArgReduce", "Binary", "Broadcast", "Cast", "Clamp", "Combination", "Concat", "Constant", "Conv",
     "Elementwise", "Foreign", "Gather", "Indexed", "Input", "Iota", "Linear", "MatMul", "Movement", "Normalize", "Op",
-    "Operand", "Order", "Pad", "Pool", "PoolIndices", "Put", "Reduce", "Reshape", "Resize", "Scatter", "Slice",
-    "Softmax", "Take", "Transpose", "Unary", "Unquantized", "Where", "along", "channels_last_order", "indexed_place",
-    "inverse", "reorder", "replaced",
+    "Operand", "Order", "Packed", "PackedLinear", "PackedTake", "Pad", "Pool", "PoolIndices", "Put", "Reduce",
+    "Reshape", "Resize", "Scatter", "Slice", "Softmax", "Take", "Transpose", "Unary", "Unquantized", "Where", "along",
+    "channels_last_order", "indexed_place", "inverse", "reorder", "replaced",
 ]  # fmt: skip

@@ -19,8 +19,8 @@ _COMBINATIONS = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "mini
 class Put(Unquantized, name="put"):
     """`x`, with each element of `updates` written to, or combined with, the cell that its indices name.
 
-    The inputs are `x`, `updates`, and int32 or int64 indices for each of `axes`. `updates` has the shape of `x`, but any
-    length on the first of `axes` and 1 on the rest. Indices stretch to that shape: a vector of them names whole slices,
+    The inputs are `x`, `updates`, and int32 or int64 indices for each of `axes`. `updates` has the shape of `x`, but
+    any length on the first of `axes` and 1 on the rest. Indices stretch to that shape: a vector names whole slices,
     and only one axis may have any other kind. The last write wins. An index out of range is an error. With `wraps`, a
     negative one counts from the end.
     """
