@@ -125,8 +125,19 @@ def topological(outputs: Iterable[Node], known: Container[Node] = ()) -> list[No
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """A pure function. Each of its last `state_pairs` outputs is the next value of the input as far from the end.
+
+    The caller has no more use for such an input, so the output may be written over it.
+    """
+
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
+    state_pairs: int = 0
+
+    @property
+    def state(self) -> list[tuple[Node, Node]]:
+        """Each input that is updated, with its next value."""
+        return [(self.inputs[at], self.outputs[at]) for at in range(-self.state_pairs, 0)]
 
     @cached_property
     def nodes(self) -> list[Node]:

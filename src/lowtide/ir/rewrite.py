@@ -50,7 +50,7 @@ class Rewriter:
     def run(self, rules: Sequence[Rule]) -> Graph:
         self._settled = {node: node for node in self.graph.inputs}
         self._settle(self.graph.nodes[len(self.graph.inputs) :], rules)
-        return Graph(self.graph.inputs, tuple(self._settled[node] for node in self.graph.outputs))
+        return replace(self.graph, outputs=tuple(self._settled[node] for node in self.graph.outputs))
 
     def _settle(self, nodes: Sequence[Node], rules: Sequence[Rule]) -> None:
         for node in nodes:
@@ -90,7 +90,8 @@ def transform(graph: Graph, rebuild: Callable[[Node, list[Node]], Node]) -> Grap
     for node in graph.nodes:
         with originating(node.origin):
             new[node] = rebuild(node, [new[source] for source in node.inputs])
-    return Graph(tuple(new[node] for node in graph.inputs), tuple(new[node] for node in graph.outputs))
+    inputs, outputs = (tuple(new[node] for node in nodes) for nodes in (graph.inputs, graph.outputs))
+    return Graph(inputs, outputs, graph.state_pairs)
 
 
 def bound(value: Any, sizes: Mapping[str, int]) -> Any:

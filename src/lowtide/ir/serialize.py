@@ -11,9 +11,10 @@ import math
 import struct
 import types
 import typing
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,14 @@ from lowtide.ir.limits import MAX_AXIS, MAX_DIM_DEPTH, MAX_DIM_TERMS, check_limi
 from lowtide.ir.memory import align
 from lowtide.ir.migrations import MIGRATIONS
 from lowtide.ir.ops import OPS, Input, Op, Operand
+from lowtide.ir.pieces import Pieces, Tail
 from lowtide.ir.types import BOOL, DTYPES, FLOAT32, Quant, TensorType
 from lowtide.ir.windows import Adaptive, Sampling, Sliding
 
 MAGIC = b"LTGR"
 VERSION = 2
 ALIGNMENT = 64
+_PAYLOAD_ALIGNMENT = 128  # that of a file's segments
 
 _HEADER = struct.Struct("<4sIQ")  # magic, version, length of the description
 _SHORT_LIST = 8  # more float32 numbers than this, such as a scale for each channel, are stored with the constants
@@ -92,27 +95,41 @@ class _Encoder:
             self._dim_indices[dim] = len(self.dims) - 1
         return self._dim_indices[dim]
 
+    def graph(self, graph: Graph) -> dict[str, Any]:
+        check_limits(graph)
+        index = {node: position for position, node in enumerate(graph.nodes)}
+        nodes = [
+            {
+                "op": self.value(node.op),
+                "inputs": [index[source] for source in node.inputs],
+                "quant": self.value(node.quant),
+                "origin": self.value(node.origin) if node.inputs else None,
+            }
+            for node in graph.nodes
+        ]
+        return {"nodes": nodes, "outputs": [index[node] for node in graph.outputs], "state_pairs": graph.state_pairs}
+
+
+def encode_graphs(graphs: Sequence[Graph]) -> list[Tail]:
+    """A payload for each graph. All end in the same constants, so each skips the descriptions that come after it."""
+    encoder = _Encoder()
+    descriptions = [encoder.graph(graph) for graph in graphs]
+    heads: list[bytes] = []
+    for description in reversed(descriptions):
+        content = {"dims": encoder.dims, **description, "skip": sum(map(len, heads))}
+        text = json.dumps(content, separators=(",", ":")).encode()
+        text = text.ljust(align(_HEADER.size + len(text), _PAYLOAD_ALIGNMENT) - _HEADER.size)
+        heads.insert(0, _HEADER.pack(MAGIC, VERSION, len(text)) + text)
+    *starts, end = accumulate(map(len, heads), initial=0)
+    arrays = [(0, np.frombuffer(b"".join(heads), np.uint8)), *((end + at, array) for at, array in encoder.arrays)]
+    whole = Pieces(arrays, end + encoder.size)
+    return [Tail(whole, start) for start in starts]
+
 
 def encode_graph(graph: Graph) -> bytearray:
-    check_limits(graph)
-    encoder = _Encoder()
-    index = {node: position for position, node in enumerate(graph.nodes)}
-    nodes = [
-        {
-            "op": encoder.value(node.op),
-            "inputs": [index[source] for source in node.inputs],
-            "quant": encoder.value(node.quant),
-            "origin": encoder.value(node.origin) if node.inputs else None,
-        }
-        for node in graph.nodes
-    ]
-    description = {"dims": encoder.dims, "nodes": nodes, "outputs": [index[node] for node in graph.outputs]}
-    text = json.dumps(description, separators=(",", ":")).encode()
-    start = align(_HEADER.size + len(text), ALIGNMENT)
-    result = bytearray(start + encoder.size)
-    result[: _HEADER.size + len(text)] = _HEADER.pack(MAGIC, VERSION, len(text)) + text
-    for offset, array in encoder.arrays:
-        np.ndarray(array.shape, array.dtype, result, start + offset)[...] = array
+    (payload,) = encode_graphs([graph])
+    result = bytearray(len(payload))
+    payload.whole.write(result)
     return result
 
 
@@ -208,6 +225,24 @@ class _Decoder:
         check_node(node)
         return node
 
+    def graph(self, description: dict[str, Any]) -> Graph:
+        nodes: list[Node] = []
+        for entry in description["nodes"]:
+            nodes.append(self.node(nodes, **entry))
+        inputs = tuple(node for node in nodes if isinstance(node.op, Input))
+        outputs = tuple(_element(nodes, index) for index in description["outputs"])
+        graph = Graph(inputs, outputs, _count(description, "state_pairs"))
+        if any(old.type != new.type for old, new in graph.state):
+            raise ValueError("an update changes the type of its state")
+        return graph
+
+
+def _count(description: dict[str, Any], key: str) -> int:
+    count = description.get(key, 0)
+    if type(count) is not int or count < 0:
+        raise ValueError(f"its {key} is not a count")
+    return count
+
 
 def _element(items: list[Any], index: Any) -> Any:
     if type(index) is not int or not 0 <= index < len(items):
@@ -228,13 +263,9 @@ def decode_graph(payload: bytes | bytearray | memoryview) -> Graph:
         check_node_count(len(description["nodes"]) + len(description["dims"]))
         for older in range(version, VERSION):
             description = MIGRATIONS[older](description)
-        decoder = _Decoder(view[align(_HEADER.size + length, ALIGNMENT) :])
+        decoder = _Decoder(view[align(_HEADER.size + length + _count(description, "skip"), ALIGNMENT) :])
         for dim in description["dims"]:
             decoder.add_dim(*dim)
-        nodes: list[Node] = []
-        for entry in description["nodes"]:
-            nodes.append(decoder.node(nodes, **entry))
-        outputs = tuple(_element(nodes, index) for index in description["outputs"])
+        return decoder.graph(description)
     except (GraphError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"the graph is damaged: {error!s:.200}") from error
-    return Graph(tuple(node for node in nodes if isinstance(node.op, Input)), outputs)

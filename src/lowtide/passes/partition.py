@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowtide.ir import build, ops
 from lowtide.ir.graph import Graph, Node
@@ -27,7 +27,7 @@ def with_own_outputs(graph: Graph) -> Graph:
     for node in graph.outputs:
         is_written = node.inputs and node not in outputs
         outputs[node if is_written else Node(ops.Reshape(node.shape), [node], origin=node.origin)] = None
-    return Graph(graph.inputs, tuple(outputs))
+    return replace(graph, outputs=tuple(outputs))
 
 
 def partition(graph: Graph, host: Container[Node]) -> list[Partition]:
