@@ -15,9 +15,13 @@ from torch.nn import functional
 from lowtide.ir import Sliding, Window, ops
 from lowtide.ir.ops.products import ROW_STEPS
 
-_SAME_NAME = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "sin", "cos", "abs", "neg")
+_SAME_NAME = (
+    *("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "sin", "cos", "abs", "neg"),
+    *("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
+    *("add", "sub", "mul", "div", "pow", "maximum", "minimum"),
+)
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in (*_SAME_NAME, "add", "sub", "mul", "div", "pow", "maximum", "minimum")},
+    **{name: getattr(torch, name) for name in _SAME_NAME},
     **{name: getattr(functional, name) for name in ("silu", "hardsigmoid", "hardswish", "gelu", "softplus", "mish")},
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "prelu": lambda x, slope: torch.where(x > 0, x, x * slope),

@@ -20,7 +20,7 @@ class Exactness(NamedTuple):
 
 def decides(node: Node) -> bool:
     """Whether the result has no slope in its float operands, so that only their own accuracy can be measured."""
-    is_opaque = isinstance(node.op, ops.Foreign) or function_of(node) in (*_STAIRS, "sign")
+    is_opaque = isinstance(node.op, ops.Unquantized) or function_of(node) in (*_STAIRS, "sign")
     return is_opaque or node.dtype != FLOAT32
 
 

@@ -15,6 +15,7 @@ from lowtide.quantize.roles import PRODUCTS, function_of, is_embedding, is_layer
 # Functions that are steep, unbounded or discontinuous, so that evenly spaced steps suit them badly.
 _DELICATE_FUNCTIONS = {
     *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "pow", "sin", "cos", "sign"),
+    *("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
     *("floor", "ceil", "round", "trunc", "div", "floor_div", "trunc_div", "remainder", "fmod"),
 }
 
@@ -72,7 +73,7 @@ def _integer_nodes(graph: Graph, in_float: set[Node], scheme: Scheme) -> tuple[s
     by_rows: set[Node] = set()
     at_hand = set(graph.inputs)  # costs nothing more to have as integers
     for node in graph.operations:
-        if node in in_float or not real_operands(node) or isinstance(node.op, ops.Cast | ops.Foreign):
+        if node in in_float or not real_operands(node) or isinstance(node.op, ops.Cast | ops.Unquantized):
             continue
         follows_integers = bool(variables(node)) and at_hand.issuperset(variables(node))
         worthwhile = isinstance(node.op, PRODUCTS) or (follows_integers and node not in magnified)
