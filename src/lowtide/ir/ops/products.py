@@ -10,7 +10,7 @@ import numpy as np
 
 from lowtide.ir.dims import static, upper_bound
 from lowtide.ir.ops.base import Op, Order, inverse, reorder
-from lowtide.ir.types import TensorType
+from lowtide.ir.types import BFLOAT16, FLOAT32, TensorType
 from lowtide.ir.windows import Sliding
 
 ROW_STEPS = 255
@@ -19,6 +19,12 @@ ROW_STEPS = 255
 def channels_last_order(rank: int) -> Order:
     """The transpose from N, C, spatial... to N, spatial..., C."""
     return (0, *range(2, rank), 1)
+
+
+def _require_operands(op: Op, x: TensorType, weight: TensorType, bias: TensorType | None) -> None:
+    """A float32 `x` may have a bfloat16 weight. It may then be rounded to bfloat16 too; the sums stay in float32."""
+    is_mixed = (x.dtype, weight.dtype) == (FLOAT32, BFLOAT16)
+    op.require_float(x, x if is_mixed else weight, bias or x)
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Conv(Op, name="conv"):
         return inverse(channels_last_order(rank)) if self.channels_last else tuple(range(rank))
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
-        self.require_float(x, weight, bias or weight)
+        _require_operands(self, x, weight, bias)
         ranks_match = self.windows and x.rank == weight.rank == len(self.windows) + 2
         self.require(ranks_match, "{} windows do not suit {} and {}", len(self.windows), x, weight)
         batch, channels, *lengths = reorder(x.shape, self._to_channels_first)
@@ -92,7 +98,7 @@ class Linear(Op, name="linear"):
     rounds_rows: bool = False
 
     def infer(self, x: TensorType, weight: TensorType, bias: TensorType | None = None) -> TensorType:
-        self.require_float(x, weight, bias or weight)
+        _require_operands(self, x, weight, bias)
         self.require(weight.rank == 2 and x.shape[-1:] == weight.shape[1:], "weight {} does not suit {}", weight, x)
         self.require(bias is None or bias.shape == weight.shape[:1], "bias {} does not suit {}", bias, weight)
         return x.with_shape((*x.shape[:-1], weight.shape[0]))
