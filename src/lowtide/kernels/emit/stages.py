@@ -12,6 +12,7 @@ from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
 from lowtide.kernels.emit.products import emit_product
 from lowtide.kernels.emit.reductions import emit_arg_reduce, emit_reduce
 from lowtide.kernels.emit.rows import emit_normalize, emit_scatter, emit_softmax
+from lowtide.kernels.emit.unfused import UNFUSED_EMITTERS
 from lowtide.kernels.emit.winograd.inputs import emit_input_transform
 from lowtide.kernels.emit.winograd.live import emit_live
 from lowtide.kernels.emit.winograd.outputs import emit_output_transform
@@ -41,6 +42,7 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ReducePlan: emit_reduce,
     ScatterPlan: emit_scatter,
     SoftmaxPlan: emit_softmax,
+    **UNFUSED_EMITTERS,
 }
 
 

@@ -18,6 +18,7 @@ from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.layers import plan_conv, plan_linear, plan_matmul
 from lowtide.kernels.plan.maps import map_stage, pad_stage
 from lowtide.kernels.plan.stage import Stage
+from lowtide.kernels.plan.unfused import UNFUSED_PLANNERS
 from lowtide.kernels.processor import Processor
 
 _SHARED_REDUCTION_BYTES = 128 << 10
@@ -35,6 +36,8 @@ def plan_stages(graph: Graph, processor: Processor) -> list[Stage]:
         context.origin = (group.seed or node).origin if group else node.origin
         if node.type.size == 0:
             context.allocate(node, range(node.rank))
+        elif type(node.op) in UNFUSED_PLANNERS:
+            UNFUSED_PLANNERS[type(node.op)](context, node)
         elif group is None:
             _plan_movement(context, node)
         elif node is group.root:

@@ -132,7 +132,8 @@ class _Player:
         if shadow is None:
             raise ScheduleError("writes to a constant")
         stage, is_same = self.stages[call.stage], shadow.content[places] == content
-        _require((shadow.stage[places[is_same]] == stage).all(), "writes what another stage has written")
+        if all(access.view != call.stage.output for access in call.stage.reads):  # otherwise it updates in place
+            _require((shadow.stage[places[is_same]] == stage).all(), "writes what another stage has written")
         if shadow is not self.local:
             _require((shadow.step[places[~is_same]] < self.step).all(), "overwrites what its own step uses")
         shadow.content[places], shadow.stage[places] = content, stage
