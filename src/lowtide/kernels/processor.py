@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from lowtide.errors import LowtideError
 from lowtide.forking import delaying_fork
+from lowtide.ir.types import BFLOAT16
 from lowtide.kernels.machine.instruction_set import InstructionSet
+from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.machine.neon import Neon
 from lowtide.kernels.machine.x86 import X86
@@ -25,15 +27,17 @@ class Processor:
     """An LLVM target.
 
     Code uses no instruction beyond the architecture's baseline, the features and what those imply. `cpu` only tunes it.
+    With `expands`, products go without their dot and matrix instructions, and do the same in plain vectors.
     """
 
     triple: str
     cpu: str
     features: frozenset[str]
+    expands: bool = False
 
     @property
     def key(self) -> str:
-        return " ".join([self.triple, self.cpu, *sorted(self.features)])
+        return " ".join([self.triple, self.cpu, *sorted(self.features), *["expanded"] * self.expands])
 
     @cached_property
     def isa(self) -> InstructionSet:
@@ -44,6 +48,13 @@ class Processor:
     @cached_property
     def model(self) -> MachineModel:
         return self.isa.model(self.cpu)
+
+    @cached_property
+    def microkernels(self) -> list[Microkernel]:
+        """The plainest come first, and win a tie."""
+        floats, integers = self.isa.float_microkernel, self.isa.integer_microkernel
+        found = [floats, replace(floats, right=BFLOAT16), integers, *self.isa.other_microkernels(self.cpu)]
+        return list(dict.fromkeys(microkernel.expanded() if self.expands else microkernel for microkernel in found))
 
     def without(self, *prefixes: str) -> Processor:
         kept = frozenset(feature for feature in self.features if not feature.startswith(prefixes))
@@ -68,4 +79,4 @@ def host_processor() -> Processor:
 
 def avx2_processor() -> Processor:
     """This x86-64 machine, held to AVX2."""
-    return host_processor().without("avx512", "avxvnni", "gfni")
+    return host_processor().without("avx512", "avxvnni", "gfni", "amx")

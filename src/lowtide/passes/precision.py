@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from lowtide.ir import Node, build, ops
+from functools import cache
+
+import ml_dtypes
+
+from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
 NARROW_FLOATS = (FLOAT16, BFLOAT16)
+_LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BFLOAT16).max)
+_LEAST_TABLE = 1 << 14  # elements. A smaller one saves little, and may hold coordinates or counts
 
 
 def follows_layer(x: Node, depth: int = 4) -> bool:
@@ -23,3 +30,26 @@ def in_float32(node: Node) -> Node | None:
         return None
     inputs = [build.cast(x, FLOAT32) if x.dtype in NARROW_FLOATS else x for x in node.inputs]
     return build.cast(Node(node.op, inputs), node.dtype)
+
+
+def weights_in_bfloat16(graph: Graph) -> Graph:
+    """Store the weights of products, and the tables of lookups, in two bytes. Each such product may round its input."""
+    halved = cache(lambda weight: build.cast(weight, BFLOAT16))  # tied weights stay one tensor
+
+    def halve(node: Node) -> Node | None:
+        match node.op, node.inputs:
+            case ops.Conv() | ops.Linear(), (x, weight, *bias) if _is_worth_halving(weight):
+                return node.with_inputs([x, halved(weight), *bias])
+            case ops.Take(0), (table, indices) if _is_worth_halving(table) and table.data.size >= _LEAST_TABLE:
+                return build.cast(Node(node.op, [halved(table), indices]), FLOAT32)
+        return None
+
+    return rewrite(graph, [halve])
+
+
+def _is_worth_halving(weight: Node) -> bool:
+    """Depthwise filters are too few to matter, and gain no speed. The largest floats would round to infinity."""
+    if not (weight.is_constant and weight.dtype == FLOAT32 and weight.rank >= 2 and weight.data.size):
+        return False
+    is_depthwise = weight.rank > 2 and weight.shape[1] == 1
+    return not is_depthwise and max(weight.data.max(), -weight.data.min()) <= _LARGEST_BFLOAT16

@@ -48,6 +48,14 @@ class InstructionSet:
     def integer_microkernel(self) -> Microkernel:
         return replace(self.float_microkernel, left=INT16, right=INT16)
 
+    def other_microkernels(self, cpu: str) -> list[Microkernel]:
+        """Those that beat the two above on some products. A layer takes the cheapest that suits its operands."""
+        return []
+
+    def to_bfloat16(self, x: SsaValue) -> SsaValue | None:
+        """The bits of the nearest bfloat16 values, if one instruction gives them. It may flush subnormals to zero."""
+        return None
+
     def masks(self, itemsize: int) -> bool:
         """Whether it loads and stores part of a vector in one instruction."""
         return False

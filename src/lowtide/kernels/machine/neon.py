@@ -1,22 +1,23 @@
-"""AArch64 with NEON, and its dot product where there is one."""
+"""AArch64 with NEON, and its dot and matrix products where there are any."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from lowtide.ir.types import INT8
+from lowtide.ir.types import BFLOAT16, INT8
 from lowtide.kernels.machine.instruction_set import InstructionSet
-from lowtide.kernels.machine.microkernel import Microkernel
+from lowtide.kernels.machine.microkernel import Instruction, Microkernel, Sums
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import SsaValue
 
 # From Linux's elf.h and arm64 asm/hwcap.h.
-_AT_HWCAP = 16
-_HWCAP_ASIMDDP = 1 << 20
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_CAPABILITIES = {"dotprod": (_AT_HWCAP, 1 << 20), "i8mm": (_AT_HWCAP2, 1 << 13), "bf16": (_AT_HWCAP2, 1 << 14)}
 _YIELD_HINT = 1
 # Instruction schedulers for Arm start the next step's loads early, which takes registers.
 _EARLY_LOADS = 4
@@ -45,19 +46,29 @@ _MODELS = {
 
 
 def arm_features(triple: str) -> frozenset[str]:
-    """This machine's. LLVM does not report the dot product; Linux does, if every core has it."""
+    """This machine's. LLVM does not report the products; Linux does, if every core has them."""
     if "linux" in triple:
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
-        has_dot = bool(getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
-    else:
-        has_dot = "darwin" in triple or "macos" in triple  # every Mac with an Arm processor
+        return frozenset(["neon", *(name for name, (key, bit) in _CAPABILITIES.items() if getauxval(key) & bit)])
+    has_dot = "darwin" in triple or "macos" in triple  # every Mac with an Arm processor
     return frozenset(["neon", "dotprod"] if has_dot else ["neon"])
 
 
-def _dot_of_bytes(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
-    left, right = (it.bitcast("i8", total.lanes * 4) for it in (left, right))
-    return total.code.intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", "i32", total.lanes, [total, right, left])
+def _instruction(name: str, element: str, terms: int) -> Instruction:
+    """Each operand is a register of this many `terms`. The weights go first, as only the last may be a lane."""
+
+    def multiply_add(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+        operands = [it.bitcast(element, terms) for it in (right, left)]
+        return total.code.intrinsic(f"llvm.aarch64.neon.{name}", total.element, total.lanes, [total, *operands])
+
+    return multiply_add
+
+
+_DOT_OF_BYTES = _instruction("sdot.v4i32.v16i8", "i8", 16)
+_DOT_OF_BFLOAT16 = _instruction("bfdot.v4f32.v8bf16", "bfloat", 8)
+_MATRIX_OF_BYTES = _instruction("smmla.v4i32.v16i8", "i8", 16)
+_MATRIX_OF_BFLOAT16 = _instruction("bfmmla", "bfloat", 8)
 
 
 class _ByLane(Microkernel):
@@ -81,14 +92,69 @@ class _ByLane(Microkernel):
         return code.read(row, self.term_element, steps).shuffle(None, [step] * self.lanes)
 
 
+class _ByPairs(Microkernel):
+    """A matrix instruction multiplies 8 bytes of two columns by 8 bytes of two rows, into a square of four sums.
+
+    Until a tile is finished, the two vectors that two rows have in the same four columns hold two such squares.
+    """
+
+    prefetches_rows = False
+    heights = range(2, 17, 2)
+    has_plain_lanes = False
+
+    def fits(self, rows: int, vectors: int, *, evenly_spaced: bool) -> bool:
+        sums, rights, lefts = rows * vectors, 2, rows // 2
+        return rows in self.heights and sums + rights + lefts + _EARLY_LOADS <= self.registers
+
+    def step_cycles(self, model: MachineModel, rows: int, vectors: int) -> float:
+        joins = rows // 2
+        arithmetic = (rows * vectors * self.instructions + joins) / model.arithmetic_rate
+        return max(arithmetic, (2 * vectors + rows) / model.load_rate, model.multiply_add_latency) + model.loop_cycles
+
+    def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
+        squares = [vector.shuffle(None, [at, at, at + 1, at + 1]) for at in (0, 2) for vector in initial]
+        return squares * (rows // 2)
+
+    def multiply_add(self, total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+        if self.instruction:
+            return self.instruction(total, left, right)
+        return self.add_products(total, left.shuffle(None, [0, 1, 0, 1]), right.shuffle(None, [0, 0, 1, 1]))
+
+    def accumulate(
+        self,
+        code: FunctionBuilder,
+        totals: list[SsaValue],
+        rows: Sequence[SsaValue],
+        rights: Sequence[SsaValue],
+        step: int,
+        steps: int,
+    ) -> None:
+        terms = [code.read(row, self.term_element) for row in rows]
+        lefts = [upper.splat(2).with_lane(1, lower) for upper, lower in zip(terms[::2], terms[1::2], strict=True)]
+        for vector, right in enumerate(rights):
+            for half in (0, 1):
+                columns = right.shuffle(None, [2 * half, 2 * half + 1])
+                for pair, left in enumerate(lefts):
+                    index = (2 * pair + half) * len(rights) + vector
+                    totals[index] = self.multiply_add(totals[index], left, columns)
+
+    def finish(self, code: FunctionBuilder, state: list[SsaValue], rows: int, vectors: int) -> Sums:
+        def sums(row: int, vector: int) -> SsaValue:
+            first = row // 2 * 2 * vectors + vector
+            return state[first].shuffle(state[first + vectors], [*range(row % 2, 2 * self.lanes, 2)])
+
+        return [sums(row, vector) for row in range(rows) for vector in range(vectors)]
+
+
 class Neon(InstructionSet):
     architectures = ("aarch64", "arm64")
     baseline = "generic"
     named: ClassVar = {
         "neon": "generic cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73",
-        "neon dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a510 cortex-a520 cortex-a710 "
-        "cortex-a715 cortex-a720 cortex-x1 cortex-x2 cortex-x3 neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 "
+        "neon dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1 neoverse-n1 "
         "apple-m1 apple-m2 apple-m3",
+        "neon dotprod i8mm bf16": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-x2 cortex-x3 "
+        "neoverse-n2 neoverse-v1 neoverse-v2",
     }
     # Android, Apple and Windows keep x18 for themselves, and an object for Linux may be linked into an Android program.
     abi_features = ("reserve-x18",)
@@ -112,8 +178,24 @@ class Neon(InstructionSet):
     @cached_property
     def integer_microkernel(self) -> Microkernel:
         if "dotprod" in self.features:
-            return replace(self.float_microkernel, left=INT8, right=INT8, depth=4, instruction=_dot_of_bytes)
+            return replace(self.float_microkernel, left=INT8, right=INT8, depth=4, instruction=_DOT_OF_BYTES)
         return super().integer_microkernel
+
+    def other_microkernels(self, cpu: str) -> list[Microkernel]:
+        # Apple's cores gain nothing from these, and a virtual machine on one reports no processor.
+        if cpu == self.baseline or cpu.startswith("apple"):
+            return []
+        found: list[Microkernel] = []
+        pairs = _ByPairs(self.lanes, self.registers, self.row_pointers)
+        if self.features >= {"dotprod", "i8mm"}:
+            found.append(replace(pairs, left=INT8, right=INT8, depth=8, instruction=_MATRIX_OF_BYTES))
+        if "bf16" in self.features:
+            for kind, depth, dot in ((self.float_microkernel, 2, _DOT_OF_BFLOAT16), (pairs, 4, _MATRIX_OF_BFLOAT16)):
+                found.append(replace(kind, left=BFLOAT16, right=BFLOAT16, depth=depth, instruction=dot))
+        return found
+
+    def to_bfloat16(self, x: SsaValue) -> SsaValue | None:
+        return x.convert("fptrunc", "bfloat").bitcast("i16") if "bf16" in self.features else None
 
     def maximum(self, a: SsaValue, b: SsaValue) -> SsaValue:
         return a.apply("maximum", b)

@@ -1,4 +1,4 @@
-"""x86-64: SSE, AVX2 and AVX-512."""
+"""x86-64: SSE, AVX2 and AVX-512, with their dot products and AMX."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from lowtide.ir.types import INT8, INT16, UINT8
+from lowtide.ir.types import BFLOAT16, INT8, INT16, UINT8
+from lowtide.kernels.machine.amx import ROW_BYTES, TileMicrokernel, request_tiles
 from lowtide.kernels.machine.instruction_set import InstructionSet
-from lowtide.kernels.machine.microkernel import Microkernel
+from lowtide.kernels.machine.microkernel import LongSums, Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import SsaValue
 
 AVX512 = "avx512f avx512bw avx512dq avx512vl"
+AMX = "amx-tile amx-int8 amx-bf16"
 # The x86 features that kernels gain from, each after those that LLVM would switch on along with it.
 _PREREQUISITES = {
     "bmi": "",
@@ -32,9 +34,13 @@ _PREREQUISITES = {
     "avx512vnni": AVX512,
     "avx512vbmi": AVX512,
     "avx512vbmi2": AVX512,
+    "avx512bf16": AVX512,
+    AMX: "avx512vnni avx512bf16",
 }
 _V3 = "avx2 fma f16c bmi bmi2"
 _V4 = f"{_V3} {AVX512}"
+_ICE_LAKE = f"{_V4} avx512vnni avx512vbmi avx512vbmi2 gfni"
+_PAIR_INSTRUCTIONS = 4 / 3  # a multiplication and an addition on three ports, where multiply-adds have two
 
 
 def x86_features(reported: Set[str]) -> frozenset[str]:
@@ -58,6 +64,16 @@ def _dot_of_pairs(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
     return total + total.code.intrinsic(name, "i32", total.lanes, operands)
 
 
+def _dot_of_words(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+    operands = [it.bitcast("i16", total.lanes * 2) for it in (left, right)]
+    return total.code.intrinsic(f"llvm.x86.avx512.vpdpwssd.{total.lanes * 32}", "i32", total.lanes, [total, *operands])
+
+
+def _dot_of_bfloat16(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+    operands = [it.bitcast("bfloat", total.lanes * 2) for it in (left, right)]
+    return total.code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, [total, *operands])
+
+
 class X86(InstructionSet):
     architectures = ("x86_64",)
     baseline = "x86-64"
@@ -66,14 +82,16 @@ class X86(InstructionSet):
         f"{_V3} avxvnni": "alderlake raptorlake meteorlake arrowlake gracemont sierraforest",
         _V4: "x86-64-v4 skylake-avx512",
         f"{_V4} avx512vnni": "cascadelake cooperlake",
-        f"{_V4} avx512vnni avx512vbmi avx512vbmi2 gfni": "icelake-client icelake-server tigerlake rocketlake "
-        "sapphirerapids emeraldrapids graniterapids znver4 znver5",
+        _ICE_LAKE: "icelake-client icelake-server tigerlake rocketlake",
+        # Not AMX, which a program may use only once it has asked the system.
+        f"{_ICE_LAKE} avx512bf16": "sapphirerapids emeraldrapids graniterapids znver4 znver5",
         "sse4.2": "x86-64-v2 goldmont tremont",
     }
 
     def __init__(self, features: frozenset[str]) -> None:
         super().__init__(features)
         self._has_avx512 = features.issuperset(AVX512.split())
+        self._has_vnni = ("avx512vnni" if self._has_avx512 else "avxvnni") in features
         self.converts_halves = "f16c" in features
         if self._has_avx512:
             self.name, self.lanes, self.registers = "AVX-512", 16, 32
@@ -86,7 +104,8 @@ class X86(InstructionSet):
     def host_features(triple: str) -> frozenset[str]:
         import llvmlite.binding as llvm
 
-        return x86_features({name for name, present in llvm.get_host_cpu_features().items() if present})
+        features = x86_features({name for name, present in llvm.get_host_cpu_features().items() if present})
+        return features if "amx-tile" in features and request_tiles(triple) else features.difference(AMX.split())
 
     def model(self, cpu: str) -> MachineModel:
         return MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
@@ -94,11 +113,32 @@ class X86(InstructionSet):
     @cached_property
     def integer_microkernel(self) -> Microkernel:
         floats = self.float_microkernel
-        if ("avx512vnni" if self._has_avx512 else "avxvnni") in self.features:
+        if self._has_vnni:
             return replace(floats, left=UINT8, right=INT8, depth=4, instruction=_dot_of_bytes)
         if "avx2" in self.features:
-            return replace(floats, left=INT16, right=INT16, depth=2, instruction=_dot_of_pairs, instructions=2)
+            return self._of_words(Microkernel)
         return super().integer_microkernel
+
+    def _of_words(self, kind: type[Microkernel]) -> Microkernel:
+        dot, instructions = (_dot_of_words, 1) if self._has_vnni else (_dot_of_pairs, _PAIR_INSTRUCTIONS)
+        return kind(self.lanes, self.registers, self.row_pointers, INT16, INT16, 2, dot, instructions)
+
+    def other_microkernels(self, cpu: str) -> list[Microkernel]:
+        found = [self._of_words(Microkernel), self._of_words(LongSums)] if "avx2" in self.features else []
+        # Intel's cores take longer over this dot product than over two multiply-adds.
+        if "avx512bf16" in self.features and cpu.startswith("znver"):
+            floats = self.float_microkernel
+            found.append(replace(floats, left=BFLOAT16, right=BFLOAT16, depth=2, instruction=_dot_of_bfloat16))
+        if "amx-tile" in self.features:
+            for left, right in ((UINT8, INT8), (BFLOAT16, BFLOAT16)):
+                depth = ROW_BYTES // left.itemsize
+                found.append(TileMicrokernel(self.lanes, self.registers, self.row_pointers, left, right, depth))
+        return found
+
+    def to_bfloat16(self, x: SsaValue) -> SsaValue | None:
+        if "avx512bf16" not in self.features or x.lanes != self.lanes:
+            return None
+        return x.code.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", "bfloat", x.lanes, [x]).bitcast("i16")
 
     def masks(self, itemsize: int) -> bool:
         return self._has_avx512 or ("avx2" in self.features and itemsize >= 4)

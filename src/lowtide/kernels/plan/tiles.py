@@ -10,7 +10,6 @@ from lowtide.ir.memory import ceil_div
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 
-_MAX_ROWS = 16
 _MAX_VECTORS = 8
 
 
@@ -34,12 +33,13 @@ class Tile(NamedTuple):
 
 
 def _cycles(model: MachineModel, microkernel: Microkernel, shape: ProductShape, rows: int, vectors: int) -> float:
+    def tile(width: int) -> float:
+        return shape.steps * microkernel.step_cycles(model, rows, width) + microkernel.tile_cycles(model, rows, width)
+
     blocks, rest = divmod(ceil_div(shape.columns, microkernel.lanes), vectors)
-    step = blocks * microkernel.step_cycles(model, rows, vectors)
-    if rest:
-        step += microkernel.step_cycles(model, rows, rest)
-    overhead = (blocks + bool(rest)) * model.tile_cycles
-    cycles = ceil_div(shape.rows, rows) * (shape.steps * step + overhead)
+    cycles = ceil_div(shape.rows, rows) * (blocks * tile(vectors) + (tile(rest) if rest else 0))
+    if microkernel.needs_even_rows:  # its loads take whole lines, and what follows was fitted to broadcasts
+        return cycles
 
     share_a_set = shape.row_bytes != 0 and shape.row_bytes % model.conflict_stride == 0
     if share_a_set and rows > model.nearest_ways:
@@ -56,7 +56,7 @@ def _cycles(model: MachineModel, microkernel: Microkernel, shape: ProductShape, 
 def legal_tiles(model: MachineModel, microkernel: Microkernel, shape: ProductShape) -> Iterator[Tile]:
     """All that fit the product and the registers."""
     for vectors in range(1, min(ceil_div(shape.columns, microkernel.lanes), _MAX_VECTORS) + 1):
-        for rows in range(1, min(shape.rows, _MAX_ROWS) + 1):
+        for rows in (height for height in microkernel.heights if height <= shape.rows):
             if microkernel.fits(rows, vectors, evenly_spaced=shape.is_even or shape.width % rows == 0):
                 yield Tile(_cycles(model, microkernel, shape, rows, vectors), rows, vectors)
 
