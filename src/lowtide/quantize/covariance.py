@@ -29,11 +29,12 @@ def weights_key(layer: Node) -> WeightsKey:
 class Covariance:
     """Sums of products between the input values that one output reads, in blocks along the diagonal."""
 
-    def __init__(self, layer: Node) -> None:
+    def __init__(self, layer: Node, block: int = BLOCK, least_rows: int = _LEAST_ROWS) -> None:
+        self._least_rows = least_rows
         self.op = layer.op
         self.groups = groups_of(layer)
         self.depth = math.prod(layer.inputs[1].type.sizes[1:])
-        self.blocks = max(ceil_div(self.depth, BLOCK), 1)
+        self.blocks = max(ceil_div(self.depth, block), 1)
         self.width = ceil_div(self.depth, self.blocks)
         self.sums = np.zeros((self.groups, self.blocks, self.width, self.width), np.float32)
         self.totals = np.zeros((self.groups, self.depth))
@@ -46,7 +47,7 @@ class Covariance:
         if not x.size:
             return
         batch = len(x) if x.ndim > 1 else 1
-        wanted = max(_FIRST_ROWS // (self.samples + batch), _LEAST_ROWS) * batch
+        wanted = max(_FIRST_ROWS // (self.samples + batch), self._least_rows) * batch
         patches = self._patches(self.op, x, wanted) if isinstance(self.op, ops.Conv) else self._vectors(x, wanted)
         with np.errstate(over="ignore", invalid="ignore"):
             if not self.rows:  # sums about zero would lose the variation of an input with a large offset

@@ -19,7 +19,7 @@ ACTIVATION_DTYPES = {"int8": INT8, "a16w8": INT16}
 
 @dataclass(frozen=True)
 class Quantization:
-    """Options for the `int8` and `a16w8` precisions."""
+    """Options for `int8` and `a16w8`. `w8` and `w4` follow `rounding`, `keep_float` and `min_snr`."""
 
     per_channel: bool = True  # a weight scale for each output channel, or one for the whole tensor
     symmetric: bool = False  # activations have zero point 0; 16-bit ones always do
@@ -52,6 +52,7 @@ class Constraints:
     rounds_rows: bool = False  # a linear layer can quantize floats as they come, and then gives floats
     needs_8_bits: Callable[[Node], bool] = lambda node: False  # in its operands
     rules: tuple[Rule, ...] = ()  # run before calibration, so that the tensors that they add are measured
+    plain_blocks: bool = False  # packed weights have one positive scale a row, or with 4 bits a bfloat16 one a block
     weight_limit: int = 127  # of layers other than depthwise ones
 
 

@@ -30,7 +30,7 @@ class Regions:
 
 
 def find_regions(graph: Graph, scheme: Scheme) -> Regions:
-    in_float = _nodes_within(graph, scheme.options.keep_float) | find_exact(graph).in_float
+    in_float = nodes_within(graph, scheme.options.keep_float) | find_exact(graph).in_float
     integer, by_rows = _integer_nodes(graph, in_float, scheme)
     embeddings = {node for node in graph.operations if is_embedding(node)} - integer - in_float
 
@@ -54,7 +54,7 @@ def find_regions(graph: Graph, scheme: Scheme) -> Regions:
     )
 
 
-def _nodes_within(graph: Graph, modules: Iterable[str]) -> set[Node]:
+def nodes_within(graph: Graph, modules: Iterable[str]) -> set[Node]:
     found: set[Node] = set()
     for path in modules:
         inside = {node for node in graph.operations if f"{node.origin.module}.".startswith(f"{path}.")}

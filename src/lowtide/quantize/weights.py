@@ -36,7 +36,7 @@ def round_weights(node: Node, gains: np.ndarray | None, covariance: Covariance |
 
     covariance = covariance if covariance and covariance.is_usable else None
     mean = covariance.mean if covariance else np.zeros((groups, real.shape[2]))
-    rounder = _Compensator(covariance, mean, gains, limit) if covariance else np.rint
+    rounder = Compensator(covariance, mean, gains, (-limit, limit)) if covariance else np.rint
     stored, shortfall = np.empty(real.shape, INT8), np.zeros(scales.shape)
     for chunk in chunks:
         steps = real[chunk] / gains / scales[chunk]
@@ -45,15 +45,15 @@ def round_weights(node: Node, gains: np.ndarray | None, covariance: Covariance |
     return Rounded(stored.reshape(weights.shape), scales.ravel(), (shortfall * scales).ravel())
 
 
-class _Compensator:
+class Compensator:
     """Rounds one input's weights at a time, and lets those still to come make up for the error.
 
     With `H = L @ L.T` the inputs' second moments, an error `e` in the weights costs `|e @ L|^2`. Entry `k` of `e @ L`
     depends only on the errors from `k` on, so going backwards each rounding can make its own entry nearly zero.
     """
 
-    def __init__(self, covariance: Covariance, mean: np.ndarray, gains: np.ndarray, limit: int) -> None:
-        self.covariance, self.limit = covariance, limit
+    def __init__(self, covariance: Covariance, mean: np.ndarray, gains: np.ndarray, limits: tuple[int, int]) -> None:
+        self.covariance, self.limits = covariance, limits
         moments, columns = covariance.moments(mean), covariance.in_blocks(gains.swapaxes(1, 2))
         moments *= columns
         moments *= columns.swapaxes(-1, -2)
@@ -64,19 +64,29 @@ class _Compensator:
         upper = np.linalg.cholesky(moments).swapaxes(-1, -2)
         self.feedback = np.divide(upper, _diagonal(upper)[..., None].copy(), out=upper)
 
-    def __call__(self, steps: np.ndarray) -> np.ndarray:
-        """`steps` is groups by outputs by inputs, in units of the scale."""
-        exact = np.take_along_axis(self.covariance.in_blocks(steps.swapaxes(1, 2)), self.order, -2)
+    def _ordered(self, values: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(self.covariance.in_blocks(values.swapaxes(1, 2)), self.order, -2)
+
+    def __call__(self, steps: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+        """`steps` is groups by outputs by inputs, in units of the scale. `scales` has each one's, if they differ."""
+        exact, (low, high) = self._ordered(steps), self.limits
+        sizes = None if scales is None else self._ordered(scales)
+        if sizes is not None:
+            sizes[sizes == 0] = 1  # past the last input
+            exact *= sizes
         errors = np.zeros_like(exact)
         for end in range(self.covariance.width, 0, -_PANEL):
             start = max(end - _PANEL, 0)
             wanted = exact[..., start:end, :] + self.feedback[..., start:end, end:] @ errors[..., end:, :]
             for k in reversed(range(start, end)):
                 value = self.feedback[..., k : k + 1, k + 1 : end] @ errors[..., k + 1 : end, :]
-                value = np.rint(value[..., 0, :] + wanted[..., k - start, :])
-                errors[..., k, :] = exact[..., k, :] - np.minimum(np.maximum(value, -self.limit), self.limit)
+                value = value[..., 0, :] + wanted[..., k - start, :]
+                value = np.minimum(np.maximum(np.rint(value if sizes is None else value / sizes[..., k, :]), low), high)
+                errors[..., k, :] = exact[..., k, :] - (value if sizes is None else value * sizes[..., k, :])
         rounded = np.empty_like(exact)
-        np.put_along_axis(rounded, self.order, np.rint(exact - errors), -2)
+        np.put_along_axis(
+            rounded, self.order, np.rint(exact - errors if sizes is None else (exact - errors) / sizes), -2
+        )
         groups, outputs, inputs = steps.shape
         return rounded.reshape(groups, -1, outputs)[:, :inputs].swapaxes(1, 2)
 
