@@ -45,7 +45,9 @@ def test_unary(name, processor):
 
 
 @each_processor
-@pytest.mark.parametrize("name", sorted(elementwise.BINARY.keys() - elementwise.BITWISE.keys()))
+@pytest.mark.parametrize(
+    "name", sorted(elementwise.BINARY.keys() - elementwise.BITWISE.keys() - elementwise.SHIFTS.keys())
+)
 def test_binary_on_special_floats(name, processor):
     a, b = np.array(list(itertools.product([*SPECIAL, 7.25, -0.1], repeat=2)), np.float32).T.copy()
     graph = graph_of(lambda x, y: build.binary(name, x, y), a, b)

@@ -90,18 +90,10 @@ def test_a_window_of_only_padding_gives_minus_infinity(target):
 
 
 FOREIGN = {
-    "trigonometry": lambda x: (x.acos(), x.asin(), x.atan(), x.atan2(x.flip(0))),
-    "hyperbolic": lambda x: ((x + 1).acosh(), x.asinh(), x.atanh()),
-    "shifts": lambda x: [
-        f((x * 99).int(), n) for f in (torch.bitwise_left_shift, torch.bitwise_right_shift) for n in (2, (x * 3).int())
-    ],
     "distances": lambda x: (torch.cdist(x, x * 2), F.pdist(x)),
-    "cumsum": lambda x: (x.cumsum(1), (x > 0.5).cumsum(0), x.half().cumsum(-1)),
-    "scatter": lambda x: (x.scatter(1, (i := x.argmax(1, True)), -x), x.scatter(1, i, 2.0), x.scatter_add(1, i, x)),
     "masked": lambda x: x.masked_scatter(x > 0.5, -x),
-    "put": lambda x: x.index_put((x.argmax(0)[:1],), -x[:1], accumulate=True),
+    "put": lambda x: x.index_put((x[:, 0] > 0.5,), -x[:1], accumulate=True),
     "repeat": lambda x: x.repeat_interleave((x[:, 0] >= 0).long() * 2, 0, output_size=8),
-    "topk": lambda x: x.topk(3),
 }
 
 
@@ -135,11 +127,11 @@ class Interrupted(nn.Module):
 
 @pytest.mark.parametrize(("target", "precision"), [(t, p) for t in ("xnnpack", "openvino") for p in ("float", "int8")])
 def test_an_unsupported_operator_in_the_middle_makes_two_partitions(target, precision):
-    model, x = Interrupted(lambda y: y.cumsum(2)).eval(), torch.randn(1, 3, 8, 8)
+    model, x = Interrupted(lambda y: y.masked_scatter(torch.ones(6).bool(), y)).eval(), torch.randn(1, 3, 8, 8)
     program = lowtide.compile(model, (x,), target, precision, [(x,)] if precision == "int8" else None)
     first, *middle, last = calls_of(program)
     assert first == last and first.endswith("Backend")
-    assert middle == ["aten::_to_copy", "aten::cumsum", "aten::_to_copy"]
+    assert middle == ["aten::masked_scatter"]
     for results in (run_on_stock_runtime(program, (x,)), lowtide.load(program.to_bytes()).run(x)):
         assert_results_match(results, pytorch_results(model, (x,)), tolerance=0.05 if precision == "int8" else None)
     (fallback,) = program.report.to_dict()["fallbacks"]

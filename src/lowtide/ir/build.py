@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lowtide.ir import ops
-from lowtide.ir.dims import Dim, Shape, Symbolic
+from lowtide.ir.dims import Dim, Shape, Symbolic, smaller
 from lowtide.ir.evaluate import evaluate_node
 from lowtide.ir.graph import Node
 from lowtide.ir.types import FLOAT32, DType, Quant, TensorType
@@ -115,6 +115,22 @@ def concat(parts: Sequence[Node], axis: int, quant: Quant | None = None) -> Node
     if len(parts) == 1:
         return quantize(parts[0], quant)
     return apply(ops.Concat(axis), *parts, quant=quant)
+
+
+def previous(x: Node, axis: int) -> Node:
+    """For each cell, the one before it on an axis. The first stands for itself."""
+    length = x.shape[axis]
+    return slice_axis(concat([slice_axis(x, axis, 0, smaller(length, 1)), x], axis), axis, 0, length)
+
+
+def positions(length: Dim, axis: int = 0, rank: int = 1) -> Node:
+    """0, 1, 2... along one axis."""
+    return reshape(apply(ops.Iota(0, length)), ops.replaced((1,) * rank, axis, length))
+
+
+def number(dim: Dim) -> Node:
+    """A dimension as an int64 tensor without axes."""
+    return reshape(apply(ops.Iota(dim, 1)), ())
 
 
 def with_rank(x: Node, rank: int) -> Node:

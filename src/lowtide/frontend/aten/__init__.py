@@ -3,6 +3,8 @@
 from lowtide.frontend.aten import (  # noqa: F401
     activations,
     arithmetic,
+    bags,
+    boxes,
     convolution,
     creation,
     indexing,
@@ -13,7 +15,11 @@ from lowtide.frontend.aten import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    selection,
+    sequences,
     transposed,
+    updates,
+    windows,
 )  # fmt: skip
 from lowtide.frontend.aten.table import IMPORTERS, Declined, Operator, TrainingMode, describe, imports
 

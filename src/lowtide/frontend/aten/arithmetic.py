@@ -42,8 +42,9 @@ def _holds(dtype: DType, value: Value) -> bool:
 
 _BINARY = {
     "mul": ("mul", "multiply"), "maximum": ("maximum", "max.other"), "minimum": ("minimum", "min.other"),
-    "floor_div": ("floor_divide",), "remainder": ("remainder",), "fmod": ("fmod",),
+    "floor_div": ("floor_divide",), "remainder": ("remainder",), "fmod": ("fmod",), "atan2": ("atan2", "arctan2"),
     "and": ("bitwise_and", "__and__"), "or": ("bitwise_or", "__or__"), "xor": ("bitwise_xor", "__xor__"),
+    "left_shift": ("bitwise_left_shift", "__lshift__"), "right_shift": ("bitwise_right_shift", "__rshift__"),
     "eq": ("eq",), "ne": ("ne", "not_equal"), "lt": ("lt", "less"), "le": ("le", "less_equal"),
     "gt": ("gt", "greater"), "ge": ("ge", "greater_equal"),
 }  # fmt: skip
@@ -136,6 +137,8 @@ def _rounding(function: str, x: Node) -> Node:
 
 for _function in ("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "sin", "cos", "tanh", "sigmoid"):
     imports(_function)(partial(_float_unary, _function))
+for _function in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    imports(f"a{_function}", f"arc{_function}")(partial(_float_unary, f"a{_function}"))
 for _function in ("floor", "ceil", "trunc"):
     imports(_function)(partial(_rounding, _function))
 imports("abs", "absolute")(partial(build.unary, "abs"))

@@ -9,6 +9,7 @@ from lowtide.frontend.aten.arithmetic import add, binary
 from lowtide.frontend.aten.operands import Value, tensor
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, TensorType, build, ops
+from lowtide.ir.build import positions
 from lowtide.ir.dims import Dim, Symbolic
 
 
@@ -30,11 +31,6 @@ def full(_: Any, value: Value, *__: Any, result: TensorType, **___: Any) -> Node
 @imports("new_full")
 def new_full(_: Node, shape: Any, value: Value, *, result: TensorType, **__: Any) -> Node:
     return filled(value, result=result)
-
-
-def positions(length: Dim, axis: int = 0, rank: int = 1) -> Node:
-    """0, 1, 2... along one axis."""
-    return build.reshape(build.apply(ops.Iota(0, length)), ops.replaced((1,) * rank, axis, length))
 
 
 @imports("arange")

@@ -1,4 +1,4 @@
-"""Operators that read or write the cells that other tensors name."""
+"""Operators that read the cells that other tensors name."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from lowtide.frontend.aten.arithmetic import add, binary
-from lowtide.frontend.aten.creation import positions
-from lowtide.frontend.aten.operands import axis_of, moved_axis, tensor, with_axis
+from lowtide.frontend.aten.operands import axis_of, tensor, with_axis
+from lowtide.frontend.aten.selection import selected
 from lowtide.frontend.aten.table import Declined, imports
+from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import Dim, product
+from lowtide.ir.build import positions
+from lowtide.ir.dims import Dim, product, static
 from lowtide.ir.types import BOOL, INT64, UINT8
 
 
@@ -48,21 +50,8 @@ def one_hot(indices: Node, *_: Any, result: TensorType) -> Node:
     return build.binary("eq", with_axis(take(classes, 0, indices), indices.rank), classes)
 
 
-@imports("unfold", "unfold_copy")
-def unfold(x: Node, dim: int, size: Dim, step: int, *, result: TensorType) -> Node:
-    if x.rank == 0:
-        raise Declined
-    axis = axis_of(x, dim)
-    if step == size:
-        windows = build.slice_axis(x, axis, 0, result.shape[axis] * size)
-        windows = build.reshape(windows, (*result.shape[: axis + 1], size, *x.shape[axis + 1 :]))
-    else:
-        windows = take(x, axis, add(binary("mul", positions(result.shape[axis], 0, 2), step), positions(size)))
-    return moved_axis(windows, axis + 1, -1)
-
-
-def _integer_indices(x: Node, indices: Sequence[Node | None]) -> dict[int, Node]:
-    """The indices of each indexed axis, with negative ones wrapped and fixed masks turned into positions."""
+def integer_indices(indices: Sequence[Node | None]) -> dict[int, Node]:
+    """The indices of each indexed axis, with fixed masks turned into positions."""
     per_axis: list[Node | None] = []
     for index in indices:
         if index is None or index.dtype not in (BOOL, UINT8):
@@ -71,7 +60,7 @@ def _integer_indices(x: Node, indices: Sequence[Node | None]) -> dict[int, Node]
             per_axis += map(build.constant, np.nonzero(index.data))
         else:
             raise Declined
-    return {axis: _wrapped(index, x.shape[axis]) for axis, index in enumerate(per_axis) if index}
+    return {axis: index for axis, index in enumerate(per_axis) if index}
 
 
 def _wrapped(index: Node, length: Dim) -> Node:
@@ -82,10 +71,10 @@ def _wrapped(index: Node, length: Dim) -> Node:
 
 def _merged(x: Node, indices: dict[int, Node]) -> tuple[Node, list[int], int, Node]:
     """`x` with its indexed axes as one, the order that made them adjacent, that axis, and the indices into it."""
+    indices = {axis: _wrapped(index, x.shape[axis]) for axis, index in indices.items()}
     axes = list(indices)
     others = [axis for axis in range(x.rank) if axis not in axes]
-    # As in NumPy, indexed axes that are apart move to the front.
-    place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    place = ops.indexed_place(axes)
     order = [*others[:place], *axes, *others[place:]]
     lengths = ops.reorder(x.shape, axes)
     merged = build.reshape(
@@ -103,24 +92,20 @@ def _merged(x: Node, indices: dict[int, Node]) -> tuple[Node, list[int], int, No
 
 
 @imports("index.Tensor", "_unsafe_index")
-def index(x: Node, indices: Sequence[Node | None]) -> Node:
-    merged, _, axis, offsets = _merged(x, _integer_indices(x, indices))
+def index(x: Node, indices: Sequence[Node | None]) -> Node | Counted:
+    *skipped, last = indices
+    if last and last.dtype in (BOOL, UINT8) and not last.is_constant and not any(skipped):
+        return selected(x, len(skipped), last)
+    merged, _, axis, offsets = _merged(x, integer_indices(indices))
     return take(merged, axis, offsets)
 
 
-@imports("index_put")
-def index_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool = False) -> Node:
-    *skipped, last = indices
-    if last and last.dtype == BOOL and not any(skipped) and values.type.size == 1:
-        mask = build.reshape(last, (*last.shape, *[1] * (x.rank - len(skipped) - last.rank)))
-        value = build.reshape(tensor(values, x.dtype), ())
-        return build.where(mask, add(x, value) if accumulate else value, x)
-    merged, order, axis, offsets = _merged(x, _integer_indices(x, indices))
-    length = merged.shape[axis]
-    if accumulate or not offsets.is_constant or not isinstance(length, int):
-        raise Declined
+def put_at_fixed_indices(x: Node, indices: dict[int, Node], values: Node) -> Node:
+    """As a lookup at fixed indices, which every target can do. The indexed axes are static."""
+    merged, order, axis, offsets = _merged(x, indices)
+    length = static(merged.shape[axis])
     shape = take(merged, axis, offsets).shape
-    values = build.reshape(tensor(values, x.dtype), values.shape[-len(shape) :] if shape else ())
+    values = build.reshape(values, values.shape[-len(shape) :] if shape else ())
     values = build.broadcast(values, shape)
     values = build.reshape(values, ops.replaced(merged.shape, axis, offsets.type.size))
     sources = np.arange(length)

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from lowtide.errors import UnsupportedError
-from lowtide.frontend.sizes import as_tensor
 from lowtide.frontend.tensors import TORCH_DTYPES, numpy_dtype
 from lowtide.ir import Node, build
 from lowtide.ir.dims import Dim, Symbolic
-from lowtide.ir.types import BOOL, FLOAT32, FLOATS, INT64, DType
+from lowtide.ir.types import BOOL, FLOAT32, FLOATS, INT8, INT64, DType
 
 Value: TypeAlias = Node | Symbolic | float
 Sizes: TypeAlias = Sequence[int] | int
@@ -86,7 +85,7 @@ def tensor(value: Any, dtype: DType) -> Node:
     if isinstance(value, Node):
         return value if value.type.real.dtype == dtype else build.cast(value, dtype)
     if isinstance(value, Symbolic):
-        return build.cast(as_tensor(value), dtype)
+        return build.cast(build.number(value), dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         return build.constant(np.asarray(value).astype(dtype))
 
@@ -98,3 +97,8 @@ def promote(*values: Value, to_float: bool = False) -> list[Node]:
 
 def floating(x: Value) -> Node:
     return promote(x, to_float=True)[0]
+
+
+def numeric(x: Node) -> Node:
+    """Booleans as numbers, which have an order."""
+    return build.cast(x, INT8) if x.dtype == BOOL else x

@@ -55,6 +55,14 @@ def add_product(addend: Node, a: Node, b: Node, beta: float = 1, alpha: float = 
     return add(y, addend, beta) if beta else y
 
 
+@imports("bilinear")
+def bilinear(a: Node, b: Node, weight: Node, bias: Node | None = None) -> Node:
+    outputs, rows, columns = weight.shape
+    halfway = build.reshape(linear(b, build.reshape(weight, (outputs * rows, columns))), (*b.shape[:-1], outputs, rows))
+    y = without_axes(build.reduce("sum", binary("mul", halfway, with_axis(a, a.rank - 1)), [a.rank]), [a.rank])
+    return add(y, bias) if bias else y
+
+
 @imports("scaled_dot_product_attention")
 def attention(
     query: Node,

@@ -8,22 +8,25 @@ from typing import Any, Literal
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import isinf, power, square
-from lowtide.frontend.aten.creation import filled, positions
-from lowtide.frontend.aten.operands import Axes, axes_of, axis_of, floating, moved_axis, tensor, with_axis, without_axes
+from lowtide.frontend.aten.creation import filled
+from lowtide.frontend.aten.operands import (
+    Axes,
+    axes_of,
+    axis_of,
+    floating,
+    numeric,
+    tensor,
+)
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import lower_bound, product, upper_bound
+from lowtide.ir.dims import lower_bound, product
 from lowtide.ir.types import BOOL, INT8
 
 Kind = Literal["sum", "mean", "max", "min", "prod"]
 
 
-def _numeric(x: Node) -> Node:
-    return build.cast(x, INT8) if x.dtype == BOOL else x
-
-
 def reduce(kind: Kind, x: Node, dims: Axes = None, *_: Any, result: TensorType, **__: Any) -> Node:
-    return build.reshape(build.reduce(kind, _numeric(tensor(x, result.dtype)), axes_of(x, dims)), result.shape)
+    return build.reshape(build.reduce(kind, numeric(tensor(x, result.dtype)), axes_of(x, dims)), result.shape)
 
 
 imports("sum")(partial(reduce, "sum"))
@@ -47,7 +50,7 @@ imports("all")(partial(_quantifier, "min"))
 def position(kind: Literal["max", "min"], x: Node, dim: int | None = None, *_: Any, result: TensorType) -> Node:
     if dim is None or x.rank == 0:
         x, dim = build.reshape(x, [x.type.size]), 0
-    return build.reshape(build.apply(ops.ArgReduce(kind, axis_of(x, dim)), _numeric(x)), result.shape)
+    return build.reshape(build.apply(ops.ArgReduce(kind, axis_of(x, dim)), numeric(x)), result.shape)
 
 
 def extreme(kind: Literal["max", "min"], x: Node, dim: int, *_: Any, result: list[TensorType]) -> tuple[Node, Node]:
@@ -60,17 +63,9 @@ imports("max.dim")(partial(extreme, "max"))
 imports("min.dim")(partial(extreme, "min"))
 
 
-@imports("cumsum")
-def cumsum(x: Node, dim: int, *, result: TensorType, **_: Any) -> Node:
-    """Of integers along a short axis, as text encoders number their tokens. The work is quadratic in the length."""
-    if x.rank == 0:
-        return x
-    if result.is_float or x.is_constant or upper_bound(x.shape[dim]) > 4096:
-        raise Declined
-    rows = with_axis(moved_axis(tensor(x, result.dtype), dim, -1), x.rank - 1)
-    length = x.shape[dim]
-    prefixes = build.where(build.binary("le", positions(length), positions(length, 0, 2)), rows, 0)
-    return moved_axis(without_axes(build.reduce("sum", prefixes, [x.rank]), [x.rank]), -1, dim)
+@imports("aminmax")
+def aminmax(x: Node, *, dim: int | None = None, result: list[TensorType], **_: Any) -> list[Node]:
+    return [reduce("min", x, dim, result=result[0]), reduce("max", x, dim, result=result[1])]
 
 
 def _from_first_cell(x: Node, axes: list[int]) -> Node:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 
 from lowtide.frontend.aten.arithmetic import add, binary
-from lowtide.frontend.aten.creation import positions
 from lowtide.frontend.aten.indexing import take
 from lowtide.frontend.aten.operands import fixed, moved_axis, tensor
 from lowtide.frontend.aten.products import matmul
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.tensors import to_numpy
 from lowtide.ir import Node, Sampling, TensorType, build, ops
+from lowtide.ir.build import positions
 from lowtide.ir.dims import Dim, lower_bound
 from lowtide.ir.types import BOOL, FLOAT32, INT64, UINT8
 

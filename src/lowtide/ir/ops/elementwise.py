@@ -10,7 +10,7 @@ import numpy as np
 
 from lowtide.errors import InputError
 from lowtide.ir.ops.base import Op, Order
-from lowtide.ir.types import BOOL, DType, TensorType
+from lowtide.ir.types import BOOL, INTEGERS, DType, TensorType
 
 Array = np.ndarray
 
@@ -50,6 +50,12 @@ FLOAT_UNARY: dict[str, Callable[[Array], Array]] = {
     "erf": _erf,
     "sin": np.sin,
     "cos": np.cos,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
@@ -79,9 +85,11 @@ BITWISE: dict[str, Callable[[Array, Array], Array]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
+SHIFTS: dict[str, Callable[[Array, Array], Array]] = {"left_shift": np.left_shift, "right_shift": np.right_shift}
 FLOAT_BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "div": np.divide,
     "pow": np.power,
+    "atan2": np.arctan2,
     "prelu": lambda x, slope: np.where(x > 0, x, x * slope),
 }
 DIVISIONS: dict[str, Callable[[Array, Array], Array]] = {
@@ -100,6 +108,7 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
     **FLOAT_BINARY,
     **COMPARISONS,
     **BITWISE,
+    **SHIFTS,
 }
 
 
@@ -160,6 +169,8 @@ class Binary(Elementwise, name="binary"):
         self.require_same_dtype(a, b)
         if self.function in FLOAT_BINARY:
             self.require_float(a)
+        elif self.function in SHIFTS:
+            self.require(a.dtype in INTEGERS, "{} does not take {}", self.function, a)
         elif self.function not in COMPARISONS:
             suits = not a.is_float if self.function in BITWISE else a.dtype != BOOL
             self.require(suits, "{} does not take {}", self.function, a)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -63,7 +64,7 @@ Argument: TypeAlias = "Operand | DType | bool | int | float | str | tuple[Argume
 
 @dataclass(frozen=True)
 class Foreign(Unquantized, name="foreign"):
-    """Result `index` of an ATen operator outside the IR, such as `aten.cumsum.default`.
+    """Result `index` of an ATen operator outside the IR, such as `aten.masked_scatter.default`.
 
     `arguments` has every argument of the operator's schema, in order. Only a stock kernel can run it.
     """
@@ -76,6 +77,16 @@ class Foreign(Unquantized, name="foreign"):
     def infer(self, *inputs: TensorType) -> TensorType:
         self.require(0 <= self.index < len(self.results), "has no result {}", self.index)
         return self.results[self.index]
+
+    def arguments_with(self, operands: Sequence[Any]) -> list[Any]:
+        """The arguments, with these in the operands' places, and lists for tuples."""
+
+        def resolved(argument: Argument) -> Any:
+            if isinstance(argument, Operand):
+                return operands[argument.position]
+            return list(map(resolved, argument)) if isinstance(argument, tuple) else argument
+
+        return list(map(resolved, self.arguments))
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         raise UnsupportedError(f"{self.operator} runs only as a stock ExecuTorch kernel")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+from lowtide.kernels.emit import trigonometry
 from lowtide.kernels.emit.formats import ROUNDER
+from lowtide.kernels.emit.series import WIDE_ROUNDER, polynomial
 from lowtide.kernels.emit.vectors import builder_of
 from lowtide.kernels.ssa.values import SsaValue
 
@@ -14,7 +16,7 @@ _LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOG_TERMS = {"float": 5, "double": 6}
 _WIDE_EXP_TERMS = 9
-_WIDE_ROUNDER = 1.5 * 2**52
+_SQUARE_IS_ALONE = 2.0**14  # from here on, adding 1 to a square changes nothing
 # Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -27,20 +29,12 @@ def clamp(x: SsaValue, low: float, high: float) -> SsaValue:
     return isa.at_most(x, high) if high < math.inf else x
 
 
-def _polynomial(x: SsaValue, coefficients: Sequence[float]) -> SsaValue:
-    """Coefficients from the constant term up."""
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.fma(x, coefficient)
-    return result
-
-
 def _split_exponential(x: SsaValue) -> tuple[SsaValue, SsaValue, SsaValue]:
     """`n`, `r` and `q` with `exp(x) = 2**n * (1 + r * q)`. `n` is in the low bits of an int32."""
     shifted = x.fma(1 / math.log(2), ROUNDER)
     whole = shifted - ROUNDER
     rest = whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, x))
-    return shifted.bitcast("i32"), rest, _polynomial(rest, [1 / math.factorial(power) for power in range(1, 7)])
+    return shifted.bitcast("i32"), rest, polynomial(rest, [1 / math.factorial(power) for power in range(1, 7)])
 
 
 def _power_of_two(exponent: SsaValue) -> SsaValue:
@@ -62,9 +56,9 @@ def exp(x: SsaValue) -> SsaValue:
 def _exp_of_double(x: SsaValue) -> SsaValue:
     """As a float32."""
     x = clamp(x, -105, 89)
-    shifted = x.fma(1 / math.log(2), _WIDE_ROUNDER)
-    rest = (shifted - _WIDE_ROUNDER).fma(-math.log(2), x)
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(_WIDE_EXP_TERMS)])
+    shifted = x.fma(1 / math.log(2), WIDE_ROUNDER)
+    rest = (shifted - WIDE_ROUNDER).fma(-math.log(2), x)
+    series = polynomial(rest, [1 / math.factorial(power) for power in range(_WIDE_EXP_TERMS)])
     return (series * ((shifted.bitcast("i64") + 1023) << 52).bitcast("double")).convert("fptrunc", "float")
 
 
@@ -81,7 +75,7 @@ def log(x: SsaValue, element: str = "float") -> SsaValue:
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa from sqrt(1/2) to sqrt(2)
     mantissa = (bits - (exponent << 23)).bitcast("float").convert("fpext", element)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = ratio * _polynomial(ratio * ratio, [2 / (2 * term + 1) for term in range(_LOG_TERMS[element])])
+    series = ratio * polynomial(ratio * ratio, [2 / (2 * term + 1) for term in range(_LOG_TERMS[element])])
     result = subnormal.select(exponent - 23, exponent).convert("sitofp", element).fma(math.log(2), series)
     special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x)).convert("fpext", element)
     return ((x > 0) & (x < math.inf)).select(result, special)
@@ -102,14 +96,32 @@ def _tanh(x: SsaValue) -> SsaValue:
     return grown / (grown + 2)
 
 
+def _log1p_or_doubled(x: SsaValue, excess: SsaValue) -> SsaValue:
+    """`log1p(excess)`, where that tends to `log(2 * x)`, and `excess` would overflow."""
+    is_large = x > _SQUARE_IS_ALONE
+    return _log1p(is_large.select(x - 1, excess)) + is_large.select(math.log(2), x.like(0))
+
+
+def _asinh(x: SsaValue) -> SsaValue:
+    return _log1p_or_doubled(abs(x), abs(x) + x * x / (x.fma(x, 1).apply("sqrt") + 1)).apply("copysign", x)
+
+
+def _acosh(x: SsaValue) -> SsaValue:
+    return _log1p_or_doubled(x, (x - 1) + (x - 1).apply("sqrt") * (x + 1).apply("sqrt"))
+
+
+def _atanh(x: SsaValue) -> SsaValue:
+    return (_log1p(2 * abs(x) / (1 - abs(x))) * 0.5).apply("copysign", x) + (abs(x) > 1).select(math.nan, x.like(-0.0))
+
+
 def _erfc_of_magnitude(x: SsaValue) -> SsaValue:
     t = 1 / abs(x).fma(_ERFC_SCALE, 1)
-    return t * _polynomial(t, _ERFC_TERMS) * exp_saturating(-x * x)
+    return t * polynomial(t, _ERFC_TERMS) * exp_saturating(-x * x)
 
 
 def _erf(x: SsaValue) -> SsaValue:
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
-    return (abs(x) < 0.5).select(x * _polynomial(x * x, terms), (1 - _erfc_of_magnitude(x)).apply("copysign", x))
+    return (abs(x) < 0.5).select(x * polynomial(x * x, terms), (1 - _erfc_of_magnitude(x)).apply("copysign", x))
 
 
 def _gelu(x: SsaValue) -> SsaValue:
@@ -176,6 +188,11 @@ def _floored_division(a: SsaValue, b: SsaValue) -> tuple[SsaValue, SsaValue]:
     return quotient, overshot.select(rest + b, rest)
 
 
+def _is_shift(count: SsaValue) -> SsaValue:
+    """Any other count moves every bit out."""
+    return count.below_unsigned(int(count.element[1:]))
+
+
 def _ordered(compare: Callable[[SsaValue, SsaValue], SsaValue]) -> Callable[[SsaValue, SsaValue], SsaValue]:
     # As a signed integer, a true bit is below a false one.
     return lambda a, b: compare(b, a) if a.element == "i1" else compare(a, b)
@@ -198,8 +215,14 @@ UNARY: dict[str, Callable[[SsaValue], SsaValue]] = {
     "sqrt": lambda x: x.apply("sqrt"),
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "erf": _erf,
-    "sin": lambda x: x.apply("sin"),
-    "cos": lambda x: x.apply("cos"),
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
     "floor": lambda x: x.apply("floor"),
     "ceil": lambda x: x.apply("ceil"),
     "round": lambda x: x.apply("roundeven"),
@@ -219,6 +242,7 @@ BINARY: dict[str, Callable[[SsaValue, SsaValue], SsaValue]] = {
     "mul": operator.mul,
     "div": operator.truediv,
     "pow": _power,
+    "atan2": trigonometry.atan2,
     "prelu": lambda x, slope: (x > 0).select(x, x * slope),
     "maximum": lambda a, b: builder_of(a).maximum(a, b),
     "minimum": lambda a, b: builder_of(a).minimum(a, b),
@@ -235,4 +259,6 @@ BINARY: dict[str, Callable[[SsaValue, SsaValue], SsaValue]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
+    "left_shift": lambda a, b: _is_shift(b).select(a << b, 0),
+    "right_shift": lambda a, b: _is_shift(b).select(a >> b, (a < 0).select(-1, a.like(0))),
 }

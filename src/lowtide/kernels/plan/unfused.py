@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lowtide.ir import Node, ops
+from lowtide.kernels.plan.boxes import plan_roi_align, plan_suppress
 from lowtide.kernels.plan.context import Context
+from lowtide.kernels.plan.sequences import plan_arg_sort, plan_cumulate
 from lowtide.kernels.plan.updates import plan_put
 
 UNFUSED_PLANNERS: dict[type[ops.Op], Callable[[Context, Node], None]] = {
+    ops.ArgSort: plan_arg_sort,
+    ops.Cumulate: plan_cumulate,
     ops.Put: plan_put,
+    ops.RoiAlign: plan_roi_align,
+    ops.Suppress: plan_suppress,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowtide.ir import Node, ops
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
@@ -47,6 +47,12 @@ def put_stage(output: View, updates: View, indices: Sequence[View], op: ops.Put,
     )
 
 
+def _stretched(index: View, axis: int, updates: View) -> View:
+    if index.rank > 1:
+        return index.broadcast(updates.shape)
+    return replace(index, shape=updates.shape, strides=ops.replaced((0,) * updates.rank, axis, index.strides[0]))
+
+
 def plan_put(context: Context, node: Node) -> None:
     """The copy is left out if the node already has its base's view, as state that is updated in place does."""
     assert isinstance(node.op, ops.Put)
@@ -55,6 +61,6 @@ def plan_put(context: Context, node: Node) -> None:
     rounds_steps = node.op.combine != "set" and (node.quant or node.dtype in (FLOAT16, BFLOAT16))
     written = dense(output.shape, FLOAT32, order=output.order) if rounds_steps else output
     context.copy(written, x)
-    indices = [index.broadcast(updates.shape) for index in indices]
+    indices = [_stretched(index, node.op.axes[0], updates) for index in indices]
     context.add(put_stage(written, updates, indices, node.op, context.processor))
     context.copy(output, written)

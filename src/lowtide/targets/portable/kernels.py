@@ -6,19 +6,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from lowtide.ir import ops
 from lowtide.ir.dims import Dim, lower_bound, product
 from lowtide.ir.graph import Node
-from lowtide.ir.ops.elementwise import DIVISIONS
+from lowtide.ir.ops.elementwise import BITWISE, DIVISIONS, SHIFTS
 from lowtide.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
 from lowtide.ir.windows import Adaptive
 from lowtide.passes.pooling.geometry import active_windows, torch_arguments
 from lowtide.targets.portable.foreign import STOCK_KERNELS
 from lowtide.targets.portable.plan import OptionalTensors, Plan, Slot
 
-_PLAIN_UNARY = "abs ceil cos erf exp expm1 floor log log1p neg round rsqrt sigmoid sign sin sqrt tanh trunc"
+_PLAIN_UNARY = (
+    "abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor log log1p neg round rsqrt sigmoid sign sin sqrt "
+    "tanh trunc"
+)
 
 # The kernel, and the arguments that follow the tensors.
 UNARY: dict[str, tuple[Any, ...]] = {
@@ -32,9 +33,9 @@ UNARY: dict[str, tuple[Any, ...]] = {
 BINARY: dict[str, tuple[Any, ...]] = {
     "add": ("add.out", 1),
     "sub": ("sub.out", 1),
-    **{name: (f"{name}.out",) for name in ("mul", "div", "maximum", "minimum")},
+    **{name: (f"{name}.out",) for name in ("mul", "div", "maximum", "minimum", "atan2")},
     **{name: (f"{name}.Tensor_out",) for name in ("eq", "ne", "lt", "le", "gt", "ge", "remainder", "fmod")},
-    **{name: (f"bitwise_{name}.Tensor_out",) for name in ("and", "or", "xor")},
+    **{name: (f"bitwise_{name}.Tensor_out",) for name in (*BITWISE, *SHIFTS)},
     "pow": ("pow.Tensor_Tensor_out",),
     "floor_div": ("div.out_mode", "floor"),
     "trunc_div": ("div.out_mode", "trunc"),
@@ -122,7 +123,10 @@ def _long_indices(plan: Plan, node: Node) -> Slot:
 
 
 def _gather(plan: Plan, node: Node, op: ops.Gather) -> Slot:
-    return plan.call("gather.out", node.inputs[0], op.axis, _long_indices(plan, node), False, out=node.type)
+    x, indices = node.inputs
+    if isinstance(indices.op, ops.ArgSort) and (indices.inputs[0], indices.op.axis) == (x, op.axis):
+        return _top(plan, indices)[0]
+    return plan.call("gather.out", x, op.axis, _long_indices(plan, node), False, out=node.type)
 
 
 def _scatter(plan: Plan, node: Node, op: ops.Scatter) -> Slot:
@@ -133,22 +137,31 @@ def _scatter(plan: Plan, node: Node, op: ops.Scatter) -> Slot:
 def _put(plan: Plan, node: Node, op: ops.Put) -> Slot:
     x, updates, *indices = map(plan.slot, node.inputs)
     axis, adds = op.axes[0], op.combine == "add"
-    count = updates.type.shape[axis]
-    if not op.names_slices(indices[0].type):
+    if indices[0].type.rank > 1 or (node.rank == 1 and not op.wraps):
         index = _expanded(plan, _as_dtype(plan, indices[0], INT64), *updates.type.shape)
         return plan.call("scatter_add.out" if adds else "scatter.src_out", x, axis, index, updates, out=node.type)
-    vectors = {at: _vector(plan, index) for at, index in zip(op.axes, node.inputs[2:], strict=True)}
     updates = _view(plan, updates, *(n for at, n in enumerate(updates.type.shape) if at not in op.axes[1:]))
     if ops.indexed_place(op.axes) != axis:
         order = (axis, *(other for other in range(updates.type.rank) if other != axis))
         moved = updates.type.with_shape(ops.reorder(updates.type.shape, order))
         updates = plan.call("permute_copy.out", updates, order, out=moved)
-    listed = OptionalTensors(vectors.get(at) and _expanded(plan, vectors[at], count) for at in range(op.axes[-1] + 1))
+    listed = OptionalTensors(map(dict(zip(op.axes, indices, strict=True)).get, range(op.axes[-1] + 1)))
     return plan.call("index_put.out", x, listed, updates, adds, out=node.type)
 
 
-def _vector(plan: Plan, x: Node) -> Slot:
-    return _view(plan, plan.slot(x), x.type.size)
+def _top(plan: Plan, node: Node) -> list[Slot]:
+    """The values and the positions that an `ArgSort` picks."""
+    (x,), op = node.inputs, node.op
+    assert isinstance(op, ops.ArgSort)
+    results = [x.type.with_shape(node.shape), node.type]
+    return plan.kernel("aten::topk.values", [x, op.count, op.axis, op.descending, True], results)
+
+
+def _cumulate(plan: Plan, node: Node, op: ops.Cumulate) -> Slot:
+    """The kernel sums in its result's dtype."""
+    wide = FLOAT64 if node.type.is_float else node.dtype
+    sums = plan.call("cumsum.out", *node.inputs, op.axis, wide, out=TensorType(node.shape, wide))
+    return _converted(plan, sums, node.type)
 
 
 def _pool(plan: Plan, node: Node, op: ops.Pool | ops.PoolIndices) -> Slot:
@@ -217,20 +230,11 @@ def _softmax(plan: Plan, node: Node, op: ops.Softmax) -> Slot:
 
 def _foreign(plan: Plan, node: Node, op: ops.Foreign) -> Slot:
     kernel, operands = STOCK_KERNELS[op.operator], [plan.slot(x) for x in node.inputs]
-    if kernel.indices is not None:
-        operands[kernel.indices] = _as_dtype(plan, operands[kernel.indices], INT64)
     wide = kernel.sums_in if node.type.is_float and node.dtype != FLOAT64 else None
     if wide is not None:
         operands = [_as_dtype(plan, x, wide) if x.type.is_float else x for x in operands]
 
-    def resolved(argument: Any) -> Any:
-        if isinstance(argument, ops.Operand):
-            return operands[argument.position]
-        if wide is not None and isinstance(argument, np.dtype):
-            return wide
-        return [resolved(item) for item in argument] if isinstance(argument, tuple) else argument
-
-    arguments = [resolved(argument) for argument in op.arguments]
+    arguments = op.arguments_with(operands)
     if op.operator == "aten.index_put.default":
         arguments[1] = OptionalTensors(arguments[1])
     results = op.results if wide is None else [TensorType(node.shape, wide)]
@@ -259,6 +263,8 @@ KERNELS: dict[type[ops.Op], Callable[[Plan, Node, Any], Slot]] = {
     ops.Gather: _gather,
     ops.Scatter: _scatter,
     ops.Put: _put,
+    ops.ArgSort: lambda plan, node, op: _top(plan, node)[1],
+    ops.Cumulate: _cumulate,
     ops.Pool: _pool,
     ops.PoolIndices: _pool,
     ops.Conv: _conv,

@@ -66,6 +66,14 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("the stock sign of NaN is NaN", "compare with zero")
         case ops.Put(combine=combine) if combine not in ("set", "add"):
             return Refusal(f"the stock scatter kernels set or add, and have no {combine}", "compile for cpu")
+        case ops.ArgSort(stable=True):
+            return Refusal("the stock topk leaves equal values in any order", "use topk")
+        case ops.Cumulate(combine) if combine != "add":
+            return lacks(_RUNTIME, node)
+        case ops.RoiAlign(samples=0):
+            return Refusal("stock kernels cannot vary the number of samples", "set sampling_ratio, or compile for cpu")
+        case ops.Suppress():
+            return Refusal(f"{_RUNTIME} has no kernel for non-maximum suppression", "compile for cpu")
         case ops.Softmax(log=True) if node.dtype == FLOAT64:
             return Refusal("the stock log_softmax takes no float64", "use float32")
         case ops.Softmax(masked=True):
@@ -97,6 +105,10 @@ RULES = (
     decompose.linear_as_matmul,
     decompose.conv3d_as_2d,
     decompose.resize_by_axis,
+    decompose.cumulation_by_doubling,
+    decompose.stable_by_two_sorts,
+    decompose.fourier_as_products,
+    decompose.roi_align_by_lookups,
     pad_before_convolution,
     from_floor_division,
     from_fmod,

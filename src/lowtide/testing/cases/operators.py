@@ -20,6 +20,7 @@ MASK = Data(IMAGE.shape, "mask")
 NAN = Data(IMAGE.shape, "nan")
 INFINITE = Data(IMAGE.shape, "infinite")
 INDICES = Data((2, 5), "indices")
+_BAG = "nn.EmbeddingBag(3, 8, padding_idx=1)"
 
 
 def _code(name: str, source: str, *inputs: Data, layer: str | None = None) -> Case:
@@ -62,6 +63,7 @@ _PRODUCTS = [
     _code("matmul", "x @ y", HEADS, Data((4, 8, 3))),
     _code("matmul by a weight", "x @ self.layer.weight", TOKENS, layer="nn.Linear(3, 8)"),
     _code("matmul of vectors", "x @ y, y @ x.T, y @ y", MATRIX, VECTOR),
+    _layer("bilinear", "Bilinear(8, 3, 4)", TOKENS, Data((2, 5, 3))),
     _code("bmm", "torch.bmm(x, y.mT)", TOKENS, TOKENS),
     _code("addmm", "torch.addmm(x, y.t(), y, beta=0.5, alpha=2)", VECTOR, MATRIX),
     _code("einsum", "torch.einsum('bhqd,bhkd->bhqk', x, y)", HEADS, HEADS),
@@ -118,6 +120,10 @@ _ARITHMETIC = [
     *_functions("abs neg sign floor ceil round trunc square exp expm1 exp2 erf erfc sigmoid tanh", IMAGE),
     *_functions("sin cos sinh cosh", IMAGE),
     *_functions("sqrt rsqrt reciprocal log log2 log10 log1p tan", POSITIVE),
+    *_functions("atan asinh", IMAGE),
+    *_functions("atan2", IMAGE, ROW),
+    _code("asin, acos and atanh", "x = x.clamp(-0.75, 0.75); x.asin(), x.acos(), x.atanh()"),
+    _code("acosh", "(x + 1).acosh()", POSITIVE),
     _code("arithmetic with numbers", "(2 - x) * 3 / 7 + 1"),
     _code("add with alpha", "torch.add(x, y, alpha=0.5) - torch.sub(x, y, alpha=2)", IMAGE, ROW),
     _code("div trunc", "torch.div(x, y, rounding_mode='trunc')", IMAGE, POSITIVE),
@@ -145,6 +151,7 @@ _LOGIC = [
     _code("boolean arithmetic", "x + y, x * y, (x & y) | ~x", MASK, MASK),
     _code("integer arithmetic", "x * y - x.abs() + 3, x.clamp(-2, 5), x**2, x**y", INTEGERS, COUNTS),
     _code("integer division", "x // y, x % y, x.div(y, rounding_mode='trunc'), x.fmod(y), x / y", INTEGERS, COUNTS),
+    _code("shifts", "x << y, x >> y, x >> 1", INTEGERS, COUNTS),
     _code("type promotion", "x + y, y * 0.5, z * x, z + y, y > 0.5", IMAGE, INTEGERS, MASK),
     _code("cast to integers", "(x * 3).long(), x.int(), x.bool()"),
     _code("cast to float", "x.float() + y.type_as(z)", Data(IMAGE.shape, "counts", "uint8"), MASK, IMAGE),
@@ -161,6 +168,7 @@ _REDUCTIONS = [
     _code("max_unpool3d", "F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2)", Data((1, 2, 4, 4, 6))),
     *_functions("mean sum max min argmax argmin var std", IMAGE),
     _code("amax and amin", "x.amax((1, 3)), x.amin(-1, keepdim=True)"),
+    _code("aminmax", "*x.aminmax(dim=1), *x.aminmax()"),
     _code("prod", "x.prod(1)"),
     _code("sum of integers", "x.sum(1), y.sum((2, 3))", INTEGERS, MASK),
     _code("cumsum of integers", "x.cumsum(1), y.cumsum(-1)", INTEGERS, MASK),
@@ -214,6 +222,8 @@ _MOVEMENT = [
     _code("diagonal", "x.diagonal(1, 2, 3), x.diagonal(-1, 3, 1)"),
     _code("unfold", "x.unfold(3, 3, 2)"),
     _code("im2col", "F.unfold(x, (2, 3), padding=1, stride=2)"),
+    _code("unfold in long runs", "x.unfold(1, 40, 16)", Data((2, 100))),
+    _code("fold", "F.fold(x, (6, 7), (2, 3), dilation=(2, 1), padding=1, stride=(1, 2))", Data((2, 12, 24))),
     _code("triu and tril", "x.triu(1), x.tril()"),
     _code("created tensors", "x + torch.arange(7) + torch.ones_like(x) + x.new_full((6, 1), 2.0) + torch.eye(6, 7)"),
     _code("write to a slice", "x = x * 2; x[:, 1:3] += y; x[..., 0] = 1; x", IMAGE, Data((2, 1, 7))),
@@ -231,14 +241,38 @@ _INDEXING = [
     _code("index by a fixed mask", "x[:, torch.tensor([True, False, True, True])]"),
     _code("assign by a mask", "x = x + 0; x[y] = 0.5; x", IMAGE, MASK),
     _code("assign by a list", "x = x + 0; x[:, [2, 0]] = y; x", IMAGE, Data((2, 6, 7))),
+    _code("assign by a tensor", "x = x + 0; x[:, y.argmax(0)[:1] - 4] = y[0, 0]; x", IMAGE, MATRIX),
+    _code("index_put adding", "x.index_put((y[0] % 2, y[1] - 2), z, True)", IMAGE, INDICES, Data((5, 1, 7))),
+    _code("assign by two tensors", "x = x + 0; x[:, y[:1], :, y[1:2] - 1] = 3; x", IMAGE, Data((5,), "indices")),
+    _code("index_copy", "x.index_copy(2, y, z)", IMAGE, Data((1,), "indices"), Data((2, 4, 1, 7))),
+    _code("index_add", "x.index_add(1, y, z, alpha=2)", IMAGE, Data((5,), "indices"), Data((2, 5, 6, 7))),
+    _code("index_fill", "x.index_fill(-1, y, 2.5)", IMAGE, Data((5,), "indices")),
+    _code("scatter", "x.scatter(1, y, -x), x.scatter(3, y, 2.0)", IMAGE, Data((2, 1, 6, 7), "indices")),
+    _code("scatter_add", "x.scatter_add(2, y, -x)", IMAGE, Data((1, 4, 5, 6), "indices")),
+    _code("embedding_bag", "self.layer(x)", INDICES, layer=_BAG),
+    _code("embedding_bag by offsets", "self.layer(x.flatten(), x[0].cumsum(0) - x[0, 0])", INDICES, layer=_BAG),
     _code("one_hot", "F.one_hot(x, 3)", INDICES),
+]
+
+_SEQUENCES = [
+    _code("cumsum", "x.cumsum(1), x.cumsum(-1)"),
+    _code("cumprod", "x.cumprod(1), x.cumprod(-1)"),
+    _code("cummax and cummin", "*x.cummax(1), *x.cummin(-1)", TIES),
+    _code("logcumsumexp", "x.logcumsumexp(1), x.logcumsumexp(-1)"),
+    _code("topk", "*x.topk(3), *x.topk(2, 1, largest=False)"),
+    _code("sort", "*x.sort(), x.argsort(1, descending=True)", TIES),
+    _code("median", "*x.median(2), x.median(), *x.nanmedian(3), *x.kthvalue(2)"),
+    _code("mode", "x.mode()[0]", INTEGERS),
+    _code("searchsorted", "torch.searchsorted(x.sort()[0], y, right=True)", MATRIX, Data((4, 3))),
+    _code("bucketize", "torch.bucketize(x, torch.tensor([-1.0, 0.0, 0.5, 1.0]))", TIES),
+    _code("nonzero_static", "torch.nonzero_static(x, size=30)", Data((4, 9), "mask")),
 ]
 
 OPERATOR_CASES: dict[str, Case] = {
     case.name: case
     for family in (
         _CONVOLUTIONS, _PRODUCTS, _NORMALIZATIONS, _ACTIVATIONS, _ARITHMETIC, _LOGIC, _REDUCTIONS, _RESIZES, _MOVEMENT,
-        _INDEXING,
+        _INDEXING, _SEQUENCES,
     )
     for case in family
 }  # fmt: skip

@@ -1,0 +1,64 @@
+"""Embeddings that are summed in bags."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lowtide.frontend.aten.arithmetic import binary, sub
+from lowtide.frontend.aten.indexing import take
+from lowtide.frontend.aten.operands import with_axis, without_axes
+from lowtide.frontend.aten.table import imports
+from lowtide.ir import Node, TensorType, build, ops
+from lowtide.ir.dims import Dim
+from lowtide.ir.search import search
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def _combined(terms: Node, offsets: Node, bags: Dim, *, adds: bool) -> Node:
+    """The sum or the maximum of each bag's rows."""
+    count, width = terms.shape
+    if isinstance(count, int) and isinstance(bags, int) and offsets.is_constant and 0 < bags <= count:
+        edges = [*offsets.data.tolist(), count][: bags + 1]
+        if edges == (np.arange(bags + 1) * count / bags).tolist():  # the rows of a matrix of indices
+            rows = build.reshape(terms, (bags, count // bags, width))
+            return without_axes(build.reduce("sum" if adds else "max", rows, [1]), [1])
+    # What lies past a last offset goes to one more bag.
+    places = sub(search(offsets, build.cast(build.positions(count), offsets.dtype), right=True), 1)
+    start = build.broadcast(build.scalar(0 if adds else -math.inf, terms), (bags + 1, width))
+    return build.slice_axis(build.apply(ops.Put((0,), "add" if adds else "maximum"), start, terms, places), 0, 0, bags)
+
+
+@imports("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    table: Node,
+    indices: Node,
+    offsets: Node,
+    _: bool = False,
+    mode: int = _SUM,
+    __: bool = False,
+    weights: Node | None = None,
+    ___: bool = False,
+    padding: int | None = None,
+    *,
+    result: list[TensorType],
+) -> list[Any]:
+    """The other results serve only the backward pass."""
+    rows, bags = take(table, 0, indices), result[0].shape[0]
+    rows = binary("mul", rows, with_axis(weights, 1)) if weights else rows
+    counts = build.broadcast(build.scalar(1, rows), (*indices.shape, 1))
+    if padding is not None and padding >= 0:
+        is_padding = with_axis(binary("eq", indices, padding), 1)
+        rows, counts = (
+            build.where(is_padding, -math.inf if mode == _MAX else 0, rows),
+            build.where(is_padding, 0, counts),
+        )
+    total, counts = _combined(rows, offsets, bags, adds=mode != _MAX), _combined(counts, offsets, bags, adds=True)
+    if mode == _MEAN:
+        total = binary("div", total, build.clamp(counts, 1))
+    elif mode == _MAX:
+        total = build.where(binary("gt", counts, 0), total, 0)
+    return [total, *(build.broadcast(build.constant(0, type.dtype), type.shape) for type in result[1:])]

@@ -1,0 +1,80 @@
+"""Stages that work along one axis in order: sorting and running totals. `loops` lead to each row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowtide.ir import Node, ops
+from lowtide.ir.dims import upper_bound
+from lowtide.ir.types import INT64
+from lowtide.kernels.place.views import View
+from lowtide.kernels.plan.context import Context
+from lowtide.kernels.plan.rooms import Room, with_room
+from lowtide.kernels.plan.stage import Access, Stage, in_step
+from lowtide.kernels.plan.walks import Loop, loops_over, shared_loop
+
+_CANDIDATES_PER_RESULT = 4  # gathered between one sort and the next
+_LEAST_CANDIDATES = 16
+_RANKED_VECTORS = 6  # up to this many of candidates, comparing every pair is quicker than sorting by digits
+_SORT_CYCLES = 30  # for a candidate
+_VECTOR_CYCLES = 8
+
+
+@dataclass(frozen=True)
+class SortPlan:
+    """Candidates are gathered until there are `capacity`, then sorted, and the best are kept.
+
+    A candidate is one integer of `entry_bytes`: its key above its position. The room has two lists of `slots`.
+    """
+
+    room: Room
+    x: View
+    op: ops.ArgSort
+    loops: Sequence[Loop]
+    capacity: int
+    slots: int
+    entry_bytes: int
+    by_ranks: bool
+
+
+@dataclass(frozen=True)
+class CumulatePlan:
+    """Vectors run along `lane_axis`: the op's own axis, or that of the last loop."""
+
+    output: View
+    x: View
+    op: ops.Cumulate
+    loops: Sequence[Loop]
+    lane_axis: int
+
+
+def plan_arg_sort(context: Context, node: Node) -> None:
+    op, lanes = node.op, context.processor.isa.lanes
+    assert isinstance(op, ops.ArgSort)
+    x = context.with_innermost(context.view(node.inputs[0]), [op.axis])
+    wanted = max(_CANDIDATES_PER_RESULT * upper_bound(op.count), _LEAST_CANDIDATES)
+    capacity = min(wanted, upper_bound(x.shape[op.axis]))
+    # The last vector may overshoot, the row's tail follows it, and then a vector of fillers.
+    slots, entry_bytes = capacity + 3 * lanes, 16 if x.dtype == INT64 else 8
+    room = with_room(context, node, op.axis, x.order, 2 * slots * entry_bytes)
+    others = [axis for axis in x.order if axis != op.axis]
+    loops = loops_over(others, [x, room.output])
+    by_ranks = capacity <= max(_RANKED_VECTORS * lanes, _LEAST_CANDIDATES)
+    plan = SortPlan(room, x, op, loops, capacity, slots, entry_bytes, by_ranks)
+    cycles = x.size / lanes * _VECTOR_CYCLES + x.extent(others) * capacity * _SORT_CYCLES
+    context.add(Stage("sort", plan, room.output, shared_loop(loops), [Access(x, in_step(others))], cycles))
+
+
+def plan_cumulate(context: Context, node: Node) -> None:
+    op, lanes = node.op, context.processor.isa.lanes
+    assert isinstance(op, ops.Cumulate)
+    x = context.view(node.inputs[0])
+    output = context.allocate(node, x.order)
+    others = [axis for axis in output.order if axis != op.axis]
+    loops, lane_axis = loops_over(others, [output, x]), op.axis
+    if loops and output.order[-1] != op.axis:
+        loops[-1], lane_axis = loops[-1]._replace(tile=lanes), loops[-1].axes[-1]
+    plan = CumulatePlan(output, x, op, loops, lane_axis)
+    cycles = x.size / lanes * _VECTOR_CYCLES
+    context.add(Stage("cumulate", plan, output, shared_loop(loops), [Access(x, in_step(others))], cycles))
