@@ -48,10 +48,13 @@ def _decoded(stream, dtype):
 
 
 def run_on_phone(calls, source, emulator=()):
-    """The outputs of each (program, inputs), with all the programs loaded in one process from `source`."""
+    """The outputs of each (program, inputs), with all the programs loaded in one process from `source`.
+
+    Consecutive calls of one program go to one loaded copy of it.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{number}.pte") for number in range(len(calls))]
-        for path, (program, _) in zip(paths, calls, strict=True):
+        paths = [Path(folder, f"{id(program)}.pte") for program, _ in calls]
+        for path, (program, _) in dict(zip(paths, calls, strict=True)).items():
             path.write_bytes(program.to_bytes())
         data = b"".join(_encoded(x) for _, inputs in calls for x in inputs)
         command = [*emulator, _runner(), source, *paths]

@@ -3,8 +3,9 @@
 // usage: phone_runner file|mapping|buffer PROGRAM...
 //
 // All the programs are loaded first, so they share the cache. Each is then run and unloaded in turn, so the later ones
-// outlive the packings of the earlier. A tensor travels as int64 values for its rank, its sizes and its byte count,
-// and then its bytes: inputs on standard input, outputs on standard output.
+// outlive the packings of the earlier. One that is named several times in a row is loaded once, and run each time.
+// A tensor travels as int64 values for its rank, its sizes and its byte count, and then its bytes: inputs on standard
+// input, outputs on standard output.
 
 #include <cstdio>
 #include <cstdlib>
@@ -75,7 +76,9 @@ int main(int count, char **arguments) {
   const std::string source = arguments[1];
   std::list<std::vector<char>> buffers;
   std::list<Module> modules;
+  auto is_repeat = [&](int index) { return index < count && std::string(arguments[index]) == arguments[index - 1]; };
   for (int index = 2; index < count; index++) {
+    if (is_repeat(index)) continue;
     if (source == "buffer") {
       std::ifstream file(arguments[index], std::ios::binary);
       auto &bytes = buffers.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
@@ -85,5 +88,8 @@ int main(int count, char **arguments) {
     }
     require(modules.back().load_forward() == Error::Ok, "load");
   }
-  for (; !modules.empty(); modules.pop_front()) run(modules.front());
+  for (int index = 2; index < count; index++) {
+    run(modules.front());
+    if (!is_repeat(index + 1)) modules.pop_front();
+  }
 }

@@ -1,5 +1,7 @@
 """Equal weights are stored once, and int8 weights stay int8."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,12 +13,16 @@ from torch import nn
 from torch.export import Dim
 
 import lowtide
+from lowtide import compiler
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.contents import Contents
 from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.types import FLOAT32, INT8
+from lowtide.targets import get_target
+from lowtide.targets.base import lacks
+from lowtide.targets.placement import place
 
 _WEIGHT = torch.randn(256, 128, generator=torch.Generator().manual_seed(0)) / 12
 _COPY, _ROWS, _TOKENS = _WEIGHT.clone(), _WEIGHT[:3] * 12, torch.tensor([[3, 200, 77]])
@@ -91,11 +97,14 @@ def test_linear_layers_stay_delegated_in_int8_with_a_dynamic_batch_and_length():
 def test_int8_weights_that_fall_to_the_host_stay_int8():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Conv2d(32, 128, 3), nn.ReLU(), nn.Conv2d(128, 32, 2)), torch.randn(1, 32, 12, 12)
-    shapes = ({2: Dim("height", min=6, max=12), 3: Dim("width", min=6, max=12)},)
-    program = lowtide.compile(model.eval(), (x,), "xnnpack", "int8", [(x,)], shapes)
+    exported, xnnpack = compiler.export(model.eval(), (x,)), get_target("xnnpack", "int8")
+    graph, signature = compiler.import_model(exported)
+    graph, _ = compiler.quantize_model(graph, xnnpack, "int8", [(x,)])
+    refusing = replace(xnnpack, check=lambda node: lacks("this target", node))
+    program = compiler.serialize(compiler.emit(place(graph, refusing), signature, "int8"))
     assert program.report.to_dict()["host_kernels"]["aten::convolution.out"] == 2
     assert len(program.to_bytes()) < 1.3 * _weight_count(model)
-    assert_results_match(program.run(x[..., :7, :9]), pytorch_results(model, (x[..., :7, :9],)), 0.05)
+    assert_results_match(program.run(x), pytorch_results(model, (x,)), 0.05)
 
 
 @pytest.mark.parametrize("per_channel", [True, False])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowtide.ir import ops
-from lowtide.ir.dims import Dim, upper_bound
+from lowtide.ir.dims import Dim, lower_bound, upper_bound
 from lowtide.ir.graph import Node
 from lowtide.ir.windows import Sliding, Window
 
@@ -55,7 +55,10 @@ def counts_padding(node: Node) -> bool:
 
 
 def has_empty_window(window: Sliding, length: Dim) -> bool:
-    return window.pad != (0, 0) and not window.cells(upper_bound(length))[1].all()
+    """At any length. Past the first few, the last windows only repeat those of a shorter one."""
+    shortest = max(lower_bound(length), 1)
+    lengths = range(shortest, min(upper_bound(length), shortest + window.span + window.stride) + 1)
+    return window.pad != (0, 0) and not all(window.cells(each)[1].all() for each in lengths)
 
 
 def uniform_divisor(node: Node) -> int | None:

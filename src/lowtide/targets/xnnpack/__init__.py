@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lowtide.quantize.options import Constraints
 from lowtide.targets.base import Target
+from lowtide.targets.xnnpack.dynamic import check_view
 from lowtide.targets.xnnpack.nodes import emit
 from lowtide.targets.xnnpack.rules import RULES
 from lowtide.targets.xnnpack.support import check
@@ -12,7 +13,16 @@ from lowtide.targets.xnnpack.writer import fits_one_call
 
 
 def target(name: str, precision: str) -> Target:
-    constraints = Constraints(rounds_rows=True)
     return Target(
-        name, check, emit, RULES, layout, finish, constraints, prepare=prepare, fits=fits_one_call, dynamic=True
+        name,
+        check,
+        emit,
+        RULES,
+        layout,
+        finish,
+        Constraints(rounds_rows=True),
+        prepare=prepare,
+        fits=fits_one_call,
+        leaves_to_host=check_view,
+        dynamic=True,
     )

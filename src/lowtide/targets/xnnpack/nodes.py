@@ -9,10 +9,12 @@ import numpy as np
 
 from lowtide.formats import xnnpack
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, ops
-from lowtide.ir.dims import Dim, product
+from lowtide.ir.dims import Dim, upper_bound
 from lowtide.ir.types import FLOAT16, FLOAT32, INT32
 from lowtide.passes.pooling.geometry import sliding_windows
 from lowtide.targets.base import Payload
+from lowtide.targets.xnnpack.dynamic import Lift, can_infer, image_of_mean, long_axes, pooled_axes
+from lowtide.targets.xnnpack.transposed import TransposedConv
 from lowtide.targets.xnnpack.writer import Writer
 
 MAX_CONCAT = 5
@@ -45,6 +47,26 @@ def _sizes(shape: Sequence[Dim]) -> list[int]:
 
 def _reshape(out: Writer, x: Node | int, result: Node | TensorType) -> int:
     return out.add("Reshape", [x], result, rank=result.rank, shape=_sizes(result.shape))
+
+
+def _transpose(out: Writer, x: Node | int, order: Sequence[int], result: Node | TensorType) -> int:
+    return out.add("Transpose", [x], result, rank=result.rank, order=order)
+
+
+def _any_reshape(out: Writer, node: Node, op: ops.Reshape) -> None:
+    """To several dynamic axes, only axes of size 1 move, and an even number of them go."""
+    (x,) = node.inputs
+    if can_infer(node.shape):
+        _reshape(out, x, node)
+        return
+    shapes = [node.shape]
+    while len(shapes[0]) < x.rank:
+        shapes.insert(0, (*shapes[0][:-1], 1, 1, shapes[0][-1]))
+    long, units = iter(long_axes(x.shape)), (axis for axis in range(x.rank) if x.shape[axis] == 1)
+    results: list[Node | TensorType] = [*map(node.type.with_shape, shapes[:-1]), node]
+    value = _transpose(out, x, [next(units if size == 1 else long) for size in shapes[0]], results[0])
+    for result in results[1:]:
+        value = out.add("GlobalAveragePool", [value], result)
 
 
 def _unary(out: Writer, node: Node, op: ops.Unary) -> None:
@@ -126,21 +148,23 @@ def _conv(out: Writer, node: Node, op: ops.Conv) -> None:
         return
     # XNNPACK picks its depthwise kernels from the groups.
     groups = {"groups": op.groups, "group_inputs": group_inputs, "group_outputs": outputs // op.groups}
-    out.add("Conv", [x, *_parameters(out, node, weight.data)], node, **_window_fields(*op.windows), **groups)
+    kind, fields = "Conv", _window_fields(*op.windows) | groups
+    if isinstance(op, TransposedConv):
+        kind, fields = "TransposedConv", fields | {"adjust_y": op.extra[0], "adjust_x": op.extra[1]}
+    out.add(kind, [x, *_parameters(out, node, weight.data)], node, **fields)
 
 
 def _mean(out: Writer, node: Node, op: ops.Reduce) -> None:
     """The one reduction is a mean over H and W, so bring the axes together and make them those."""
     (x,) = node.inputs
-    if x.rank == 4 and op.axes == (1, 2):
+    if op.axes == pooled_axes(x.rank):
         out.add("GlobalAveragePool", [x], node, flags=xnnpack.KEEP_DIMS)
         return
     before, after = range(op.axes[0]), [axis for axis in range(op.axes[0], x.rank) if axis not in op.axes]
     source, order = out.id(x), [*before, *op.axes, *after]
     if order != sorted(order):
-        moved = x.type.with_shape(ops.reorder(x.shape, order))
-        source = out.add("Transpose", [x], moved, rank=x.rank, order=order)
-    outer, cells, inner = (product(ops.reorder(x.shape, axes)) for axes in (before, op.axes, after))
+        source = _transpose(out, x, order, x.type.with_shape(ops.reorder(x.shape, order)))
+    outer, _, cells, inner = image_of_mean(x.shape, op.axes)
     image = _reshape(out, source, x.type.with_shape((outer, 1, cells, inner)))
     means = out.add("GlobalAveragePool", [image], node.type.with_shape((outer, 1, 1, inner)), flags=xnnpack.KEEP_DIMS)
     _reshape(out, means, node)
@@ -151,7 +175,8 @@ def _concat(out: Writer, node: Node, op: ops.Concat) -> None:
 
 
 def _slice(out: Writer, node: Node, op: ops.Slice) -> None:
-    out.add("Slice", node.inputs, node, rank=node.rank, starts=op.starts, sizes=_sizes(op.sizes))
+    sizes = list(map(upper_bound, op.sizes))  # XNNPACK stops at the end of an axis
+    out.add("Slice", node.inputs, node, rank=node.rank, starts=op.starts, sizes=sizes)
 
 
 def _pad(out: Writer, node: Node, op: ops.Pad) -> None:
@@ -175,14 +200,16 @@ EMITTERS: dict[type[ops.Op], Callable[[Writer, Node, Any], object]] = {
     ops.Binary: lambda out, node, op: out.add(BINARY[op.function], node.inputs, node),
     ops.Clamp: lambda out, node, op: out.add("Clamp", node.inputs, node),
     ops.Cast: _cast,
-    ops.Reshape: lambda out, node, op: _reshape(out, node.inputs[0], node),
-    ops.Transpose: lambda out, node, op: out.add("Transpose", node.inputs, node, rank=node.rank, order=op.order),
+    ops.Reshape: _any_reshape,
+    Lift: lambda out, node, op: out.add("Multiply", node.inputs, node),
+    ops.Transpose: lambda out, node, op: _transpose(out, node.inputs[0], op.order, node),
     ops.Slice: _slice,
     ops.Pad: _pad,
     ops.Concat: _concat,
     ops.Pool: _pool,
     ops.Resize: _resize,
     ops.Conv: _conv,
+    TransposedConv: _conv,
     ops.Linear: _linear,
     ops.MatMul: _matmul,
     ops.Reduce: _mean,

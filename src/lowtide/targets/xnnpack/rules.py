@@ -14,8 +14,11 @@ from lowtide.passes import decompose
 from lowtide.passes.decompose.ranks import around
 from lowtide.passes.pooling import pooling_rules
 from lowtide.passes.pooling.geometry import active_windows
+from lowtide.passes.pooling.movement import repool
 from lowtide.passes.precision import in_float32
+from lowtide.passes.resampling import repeat_channels_last
 from lowtide.targets.xnnpack import nodes
+from lowtide.targets.xnnpack.dynamic import can_infer
 from lowtide.targets.xnnpack.int8_weights import float_on_int8_weights
 from lowtide.targets.xnnpack.support import POOLS
 
@@ -72,6 +75,20 @@ def pool_at_rank_four(node: Node) -> Node | None:
     return build.reshape(build.pool(node.op.kind, image, {2: window}, node.op.divisor, node.quant), node.shape)
 
 
+def pool_without_merging(node: Node) -> Node | None:
+    """Axes of size 1 and a transpose make an image of a tensor whose dynamic axes must stay apart."""
+    if not isinstance(node.op, ops.Pool) or can_infer(node.inputs[0].shape) or node.rank > 4:
+        return None
+    x = build.with_rank(node.inputs[0], 4)
+    windows = {axis + 4 - node.rank: window for axis, window in active_windows(node).items()}
+    others = sorted((axis for axis in range(4) if axis not in windows), key=lambda axis: x.shape[axis] == 1)
+    if len(others) < 2 or (node.rank == 4 and min(node.op.axes) >= 2):
+        return None
+    order = [*others, *windows]  # the longer axes become the batch and the channels
+    image = repool(node, build.transpose(x, order), {order.index(axis): window for axis, window in windows.items()})
+    return build.reshape(build.transpose(image, ops.inverse(order)), node.shape)
+
+
 def widen_arithmetic(node: Node) -> Node | None:
     """A rewrite of float16 arithmetic would round at each of its steps, and bfloat16 has no operators."""
     is_exact = node.op.selects and not any(x.dtype == BFLOAT16 for x in node.inputs)
@@ -82,6 +99,7 @@ RULES: tuple[Rule, ...] = (
     float_on_int8_weights,
     widen_arithmetic,
     convert_through_float32,
+    pool_without_merging,
     *pooling_rules(POOLS),
     pool_at_rank_four,
     sign_by_saturation,
@@ -98,6 +116,7 @@ RULES: tuple[Rule, ...] = (
     partial(decompose.narrow_concat, limit=nodes.MAX_CONCAT),
     decompose.unit_step_slices,
     decompose.take_as_slices,
+    repeat_channels_last,
     decompose.resize_by_axis,
     merge_reshapes,
     partial(decompose.lower_transpose_rank, limit=MAX_RANK),

@@ -9,16 +9,15 @@ import numpy as np
 
 from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Node, ops
-from lowtide.ir.dims import Symbolic
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8
 from lowtide.passes.pooling import PoolLimits, check_pooling
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.xnnpack import nodes
+from lowtide.targets.xnnpack.dynamic import check_dynamic
 from lowtide.targets.xnnpack.int8_weights import as_float_layer
 
 POOLS = PoolLimits(dilated_max=True, quantized_average="none", reductions=("mean",))
 
-_STATIC = "export that axis with a fixed size"
 _USE_FLOAT = "compile in float"
 
 
@@ -26,7 +25,7 @@ def check(node: Node) -> Refusal | None:
     if type(node.op) not in nodes.EMITTERS:
         return lacks("XNNPACK", node)
     node = as_float_layer(node)
-    for test in (_check_tensors, _check_operator, partial(check_pooling, limits=POOLS), _check_dynamic):
+    for test in (_check_tensors, _check_operator, partial(check_pooling, limits=POOLS), check_dynamic):
         if refusal := test(node):
             return refusal
     return _check_quantized(node) if any(x.quant for x in (node, *node.inputs)) else None
@@ -79,34 +78,14 @@ def _is_bilinear(node: Node, op: ops.Resize) -> bool:
     if node.rank != 4 or len(used) > 2 or modes not in ({"linear"}, {"linear_corners"}):
         return False
     return all(
-        isinstance(length, int)
-        and isinstance(sampling.outputs, int)
-        and (sampling.step is None or math.isclose(sampling.step * sampling.outputs, length, rel_tol=1e-7))
+        sampling.step is None
+        or (
+            isinstance(length, int)
+            and isinstance(sampling.outputs, int)
+            and math.isclose(sampling.step * sampling.outputs, length, rel_tol=1e-7)
+        )
         for sampling, length in used
     )
-
-
-def _check_dynamic(node: Node) -> Refusal | None:
-    """XNNPACK infers shapes on each call, but its nodes' own numbers are fixed."""
-    if all(x.type.is_static for x in (node, *node.inputs)):
-        return None
-    shape = node.inputs[0].shape
-    match node.op:
-        case ops.Reshape(sizes):
-            fixed = sum(isinstance(size, Symbolic) for size in sizes) <= 1
-        case ops.Slice(starts, sizes):
-            whole = [size == length for size, length in zip(sizes, shape, strict=True) if isinstance(size, Symbolic)]
-            fixed = all(whole) and all(isinstance(start, int) for start in starts)
-        case ops.Pad(pads):
-            fixed = all(isinstance(pad, int) for pair in pads for pad in pair)
-        case ops.Resize():
-            fixed = all(isinstance(size, int) for size in shape[1:])
-        case _:
-            fixed = True
-    # The layout pass and the emitter add reshapes, and a reshape infers one size.
-    if fixed and all(sum(isinstance(size, Symbolic) for size in x.shape) <= 1 for x in (node, *node.inputs)):
-        return None
-    return Refusal("a tensor has one dynamic axis at most, and slices and pads of it are fixed", _STATIC)
 
 
 def _ratios_within(ratios: object, low: float, high: float) -> Refusal | None:

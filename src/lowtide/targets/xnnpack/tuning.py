@@ -7,18 +7,21 @@ from functools import partial
 
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.dims import product
-from lowtide.ir.rewrite import Rewriter
+from lowtide.ir.rewrite import Rewriter, rewrite
 from lowtide.ir.types import FLOAT16, FLOAT32
 from lowtide.passes.affine import affine_as_convolution
 from lowtide.passes.angles import reduce_large_angles
+from lowtide.passes.attention import unmask_softmaxes
 from lowtide.passes.layout import channels_last
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.pooling.geometry import sliding_windows
 from lowtide.passes.precision import in_float32
 from lowtide.passes.quotients import count_exactly
 from lowtide.passes.simplify import nest_concats
+from lowtide.targets.xnnpack.dynamic import avoid_inferring, can_infer
 from lowtide.targets.xnnpack.guards import guard_kernels
-from lowtide.targets.xnnpack.rows import merge_dynamic_axes
+from lowtide.targets.xnnpack.transposed import transposed_convolution
+from lowtide.targets.xnnpack.views import reduce_views
 
 _LANES = (16, 32, 8, 12, 4)  # floats side by side, best first
 
@@ -30,7 +33,8 @@ def layout(node: Node) -> ops.Order | None:
 
 
 def prepare(graph: Graph) -> Graph:
-    return stage_long_sums(count_exactly(nest_concats(merge_dynamic_axes(graph))))
+    graph = reduce_views(unmask_softmaxes(rewrite(graph, [transposed_convolution])))
+    return stage_long_sums(count_exactly(nest_concats(graph)))
 
 
 def finish(graph: Graph) -> Graph:
@@ -38,7 +42,7 @@ def finish(graph: Graph) -> Graph:
     affine = partial(affine_as_convolution, rewriter.is_shared, channels_last=True)
     clamp = partial(_clamp_before_rounding, rewriter.is_shared)
     tuned = rewriter.run([_round_once, clamp, _mean_in_lanes, _maximum_by_axis, affine])
-    return guard_kernels(reduce_large_angles(tuned))
+    return avoid_inferring(guard_kernels(reduce_large_angles(tuned)))
 
 
 def _mean_in_lanes(node: Node) -> Node | None:
@@ -47,7 +51,7 @@ def _mean_in_lanes(node: Node) -> Node | None:
         return None
     (x,), first = node.inputs, node.op.axes[0]
     cells = product(x.shape[first:])
-    if x.quant or product(node.shape[first:]) != 1 or not isinstance(cells, int):
+    if x.quant or product(node.shape[first:]) != 1 or not isinstance(cells, int) or not can_infer(node.shape):
         return None
     if not (lanes := next((count for count in _LANES if cells % count == 0 and cells > 2 * count), None)):
         return None
