@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import gc
 import importlib.util
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lowtide.errors import LowtideError, UnsupportedError
+import numpy as np
+
+from lowtide.errors import LowtideError, UnsupportedError, naming_method
 from lowtide.forking import delaying_fork
 from lowtide.formats import pte
 from lowtide.ir import Graph, ops
+from lowtide.ir.graph import Kept
 from lowtide.ir.limits import check_limits
-from lowtide.ir.signature import Signature
+from lowtide.ir.signature import DEFAULT_METHOD, STATE_PREFIX, Signature
 from lowtide.passes.simplify import simplify
 from lowtide.program import Program
 from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quantize
-from lowtide.runtime.manifest import write_manifest
-from lowtide.targets import choose_precision, get_target
-from lowtide.targets.base import Payload, Target
-from lowtide.targets.describe import describe
+from lowtide.quantize.packing import BITS, Packer, packed_precision
+from lowtide.quantize.streams import StreamCalibration, with_own_types
+from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
+from lowtide.targets.base import Target
+from lowtide.targets.emission import Emitted, Placed, emit_methods
 from lowtide.targets.placement import Placement, place
-from lowtide.targets.portable.kernels import call_kernels
-from lowtide.targets.portable.plan import Plan
+
+if TYPE_CHECKING:
+    from lowtide.frontend import Imported
 
 
 @delaying_fork()
@@ -43,23 +49,64 @@ def compile(
 ) -> Program:
     """Compile an `nn.Module`, an `ExportedProgram` or the path of a `.pt2` file.
 
-    `example_inputs` is a tuple of tensors, needed only for a module. `precision` is "float", "int8" or "a16w8"; the
-    last two need `calibration`, an iterable of input tuples, and follow `quantization`. They raise `AccuracyError` if
-    the result would be unusable. With `rewrites=False`, only what the target runs as it stands is delegated. `options`
-    are the target's own.
+    `example_inputs` is a tuple of tensors, needed only for a module. `precision` is "float", "bfloat16", "w8", "w4",
+    "int8" or "a16w8". The last two need `calibration`, an iterable of input tuples; "w8" and "w4" pack the weights, and
+    use it if it is given. These four follow `quantization`, and raise `AccuracyError` if the result would be unusable.
+    With `rewrites=False`, only what the target runs as it stands is delegated. `options` are the target's own.
+
+    A dictionary of models gives a program with those methods. `example_inputs`, `calibration`, `dynamic_shapes` and
+    `example_kwargs` are then dictionaries by method too.
     """
-    get_target(target, precision, **options)  # a mistake here should not wait for the export
-    graph, signature = import_model(export(model, example_inputs, dynamic_shapes, example_kwargs))
-    precision = choose_precision(target, precision or stored_precision(graph))
+    kept = get_target(target, precision, **options).kept  # a mistake here should not wait for the export
+    sources = _by_method(_Source(model, example_inputs, dynamic_shapes, example_kwargs, calibration))
+    exported = {}
+    for name, source in sources.items():
+        with naming_method(name, sources):
+            exported[name] = export(source.model, source.example_inputs, source.dynamic_shapes, source.example_kwargs)
+    methods = import_models(exported, kept)
+    del exported
+    stored = (stored_precision(method.graph) for method in methods.values())
+    precision = choose_precision(target, precision or next(filter(None, stored), None))
     chosen = get_target(target, precision, **options)
-    check_shapes(graph, chosen)
-    graph, accuracy = quantize_model(graph, chosen, precision, calibration, quantization, signature.output_names)
-    if accuracy:
-        accuracy.require_usable()
+    shared, placed = Shared(), {}
+    # The first method that has a weight decides how it is rounded.
+    for name, source in sorted(sources.items(), key=lambda item: item[1].calibration is None):
+        with naming_method(name, sources):
+            graph, signature = methods.pop(name)
+            check_shapes(graph, chosen)
+            graph, accuracy = quantize_method(
+                graph, signature, chosen, precision, source.calibration, quantization, shared
+            )
+            if accuracy:
+                accuracy.require_usable()
+            with _collector_paused():
+                placed[name] = Placed(place(graph, chosen, rewrites), signature, accuracy)
     with _collector_paused():
-        emitted = emit(place(graph, chosen, rewrites), signature, precision, accuracy)
-        del graph  # so that its weights are not held beside both the payloads and the file
+        emitted = emit_methods({name: placed[name] for name in sources}, precision)
+        del graph, placed, shared  # so that their weights are not held beside both the payloads and the file
         return serialize(emitted)
+
+
+class _Source(NamedTuple):
+    """The arguments of `compile` that belong to one method."""
+
+    model: Any
+    example_inputs: Any
+    dynamic_shapes: Any
+    example_kwargs: Any
+    calibration: Any
+
+
+def _by_method(given: _Source) -> dict[str, _Source]:
+    models = given.model
+    if not isinstance(models, Mapping) or any(hasattr(item, "dtype") for item in models.values()):  # a state_dict
+        return {DEFAULT_METHOD: given}
+    if not models or not all(isinstance(name, str) and name.isidentifier() for name in models):
+        raise LowtideError(f"give at least one method, and name each as in Python, not {list(models)!r:.200}")
+    for argument, value in given._asdict().items():
+        if value is not None and not (isinstance(value, Mapping) and value.keys() <= models.keys()):
+            raise LowtideError(f"{argument} must be a dictionary by method, with keys among {list(models)}")
+    return {name: _Source(*(None if value is None else value.get(name) for value in given)) for name in models}
 
 
 @contextmanager
@@ -88,17 +135,25 @@ def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, e
 
 
 @_collector_paused()
-def import_model(exported: Any) -> tuple[Graph, Signature]:
-    from lowtide.frontend import import_program
+def import_models(exported: Mapping[str, Any], kept: Kept) -> dict[str, Imported]:
+    from lowtide.frontend import import_methods
 
-    imported = import_program(exported)
-    graph = simplify(imported.graph)
-    check_limits(graph)
-    return graph, imported.signature
+    methods = import_methods(exported, kept)
+    for name, method in methods.items():
+        with naming_method(name, methods):
+            methods[name] = method._replace(graph=simplify(method.graph))
+            check_limits(methods[name].graph)
+    return methods
+
+
+def import_model(exported: Any, kept: Kept | None = None) -> tuple[Graph, Signature]:
+    return import_models({DEFAULT_METHOD: exported}, kept or {})[DEFAULT_METHOD]
 
 
 def stored_precision(graph: Graph) -> str | None:
     """The precision of a model that came quantized."""
+    if packed := packed_precision(graph):
+        return packed
     if not is_quantized(graph):
         return None
     return "a16w8" if any(node.quant and node.dtype.itemsize == 2 for node in graph.operations) else "int8"
@@ -120,6 +175,7 @@ def quantize_model(
     calibration: Any = None,
     quantization: Quantization | None = None,
     output_names: Sequence[str] = (),
+    packer: Packer | None = None,
 ) -> tuple[Graph, Accuracy | None]:
     """The graph in `precision`, and what was measured on the way. A model that came quantized keeps its own scales."""
     if not isinstance(quantization, Quantization | None):
@@ -127,40 +183,55 @@ def quantize_model(
     stored = stored_precision(graph)
     if stored not in (None, precision):
         raise LowtideError(f"the model is quantized to {stored} already, so it cannot be compiled in {precision}")
-    if not stored and precision != "float":
+    if not stored and precision not in FLOAT_PRECISIONS:
         from lowtide.frontend.simulation import Simulation
 
         scheme = Scheme(precision, quantization or Quantization(), target.constraints)
-        return quantize(graph, calibration, Simulation, scheme, output_names)
+        run = (packer or Packer()).pack if precision in BITS else quantize
+        return run(graph, calibration, Simulation, scheme, output_names)
     if calibration is not None or quantization is not None:
-        reason = "the model is quantized already" if stored else "the precision is float (did you mean 'int8'?)"
+        reason = "the model is quantized already" if stored else f"the precision is {precision} (did you mean 'int8'?)"
         raise LowtideError(f"calibration and quantization options would have no effect: {reason}")
     return graph, None
 
 
 @dataclass(frozen=True)
-class Emitted:
-    program: pte.StoredProgram
-    stand_ins: list[bytes | None]  # one for each delegate call
+class Shared:
+    """What quantizing one method leaves for the next."""
+
+    packer: Packer = field(default_factory=Packer)
+    state: dict[str, np.ndarray] = field(default_factory=dict)  # after the calibration data so far
+
+
+def quantize_method(
+    graph: Graph,
+    signature: Signature,
+    target: Target,
+    precision: str,
+    calibration: Any = None,
+    quantization: Quantization | None = None,
+    shared: Shared | None = None,
+) -> tuple[Graph, Accuracy | None]:
+    """`quantize_model` for a graph that may have state."""
+    shared = shared or Shared()
+    names = [*signature.output_names, *(STATE_PREFIX + tensor.name for tensor in signature.written)]
+    run = partial(
+        quantize_model, graph, target, precision, quantization=quantization, output_names=names, packer=shared.packer
+    )
+    if not signature.state or calibration is None:
+        return run(calibration)
+    from lowtide.frontend.simulation import Simulation
+
+    stream = StreamCalibration(graph, signature, shared.state, Simulation)
+    quantized, accuracy = run(stream.batches(calibration))
+    options = quantization or Quantization()
+    plain_state = with_own_types(quantized, graph, options, len(signature.input_names), len(signature.output_names))
+    return plain_state, accuracy and stream.judged(quantized, accuracy, options)
 
 
 def emit(placement: Placement, signature: Signature, precision: str, accuracy: Accuracy | None = None) -> Emitted:
-    """Compile each delegated partition, call stock kernels for the rest, and add the manifest."""
-    plan = Plan()
-    for node in placement.graph.inputs:
-        plan.add_input(node)
-    payloads: list[Payload] = []
-    for part in placement.partitions:
-        if part.delegated and placement.target.emit:
-            payloads.append(placement.target.emit(part.graph, len(payloads)))
-            plan.delegate(payloads[-1], part.reads, part.writes)
-        else:
-            plan.inline(part, call_kernels)
-    program = plan.finish(placement.graph.outputs)
-    report = describe(placement, signature, precision, payloads, program, accuracy)
-    manifest = write_manifest(placement.graph, signature, report)
-    return Emitted(replace(program, named_data={**program.named_data, **manifest}), [p.stand_in for p in payloads])
+    return emit_methods({DEFAULT_METHOD: Placed(placement, signature, accuracy)}, precision)
 
 
 def serialize(emitted: Emitted) -> Program:
-    return Program(pte.write_program(emitted.program), emitted.stand_ins)
+    return Program(pte.write_program(*emitted.methods), emitted.stand_ins)

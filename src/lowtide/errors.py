@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
+
 MIN_SNR = 10.0  # decibels; by default, a quantized result below this is an `AccuracyError`
 
 
@@ -23,6 +26,10 @@ class AccuracyError(LowtideError):
     """The quantized model would be unusable."""
 
 
+class StateError(LowtideError):
+    """An earlier call failed and may have left the model's state half written, so it needs `reset`."""
+
+
 class FormatError(LowtideError):
     """A file is damaged, foreign, too new or past a limit."""
 
@@ -41,3 +48,14 @@ class GraphError(LowtideError):
 
 class LowtideWarning(UserWarning):
     """A result is right, but was not reached in the way that the user may think."""
+
+
+@contextmanager
+def naming_method(name: str, methods: Sized) -> Iterator[None]:
+    """Where there are several methods, an error says which one it is about."""
+    try:
+        yield
+    except LowtideError as error:
+        if len(methods) > 1:
+            error.args = (f"method {name!r}: {error}",)
+        raise

@@ -54,7 +54,7 @@ def test_foreign_and_newer_files_are_named(tmp_path):
     container.reseal(newer)
     torch.save({}, tmp_path / "weights.pt")
     for content, message in [
-        (bytes(newer), "format version 3.*upgrade"),
+        (bytes(newer), "format version 4.*upgrade"),
         (_file().replace(b"ET12", b"ET13"), "ET13.*upgrade"),
         (bytes(serialize_pte_binary(deserialize_pte_binary(_file("portable")))), "Lowtide did not write"),
         ((tmp_path / "weights.pt").read_bytes(), "not a .pte.*zip"),

@@ -60,22 +60,6 @@ def test_a_write_that_cannot_be_followed_is_refused(write):
         graph_of(model, inputs)
 
 
-def test_a_model_with_state_is_refused():
-    class Counter(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(3))
-
-        def forward(self, x):
-            self.total[1:] += x[1:]
-            return x + self.total
-
-    model = Counter().eval()
-    with pytest.raises(UnsupportedError, match="changes 'total'"):
-        graph_of(model, (torch.ones(3),))
-    assert not model.total.any()
-
-
 HIDDEN_VIEWS = [
     "torch.einsum('ii->i', y)", "torch.einsum('ij->ji', y)", "torch.einsum('ij', y)", "torch.einsum('ij,jk', y, z)",
     "torch.atleast_3d(y)", "torch.atleast_2d(z, y)[1]", "torch.broadcast_tensors(z[0], y)[1]",

@@ -147,13 +147,12 @@ def test_a_model_that_fails_is_left_as_it_was():
 @pytest.mark.parametrize("functional", [False, True])
 @pytest.mark.parametrize("is_read", [False, True])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_buffer_may_count_calls_if_nothing_reads_it(is_read, functional):
+def test_a_buffer_that_counts_calls_is_state_only_if_it_is_read(is_read, functional):
     model = Keeper(None, "self.batches.add_(1)" + "; y[0].add_(self.batches)" * is_read)
     model.register_buffer("batches", torch.tensor(0))
     exported = torch.export.export(model, INPUTS)
     exported = exported.run_decompositions({}) if functional else exported
-    if is_read:
-        with pytest.raises(UnsupportedError, match="changes 'batches'"):
-            graph_of(exported, None)
-    else:
-        assert_graph_matches(graph_of(exported, None), model, (torch.randn(3),))
+    graph = graph_of(exported, None)
+    assert len(graph.inputs) == len(graph.outputs) == 1 + is_read
+    if not is_read:
+        assert_graph_matches(graph, model, (torch.randn(3),))

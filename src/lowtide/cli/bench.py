@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import AsJson, CompileOptions, InputFiles, Threads, with_compile_options
+from lowtide.cli.options import AsJson, CompileOptions, InputFiles, MethodName, Threads, with_compile_options
 from lowtide.errors import LowtideError
 
 _WARM_UP_SECONDS = 0.2
@@ -22,11 +22,14 @@ def command(
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
     profile: Annotated[bool, typer.Option("--profile", help="cpu: each kernel's time and share of the peak.")] = False,
     as_json: AsJson = False,
+    method: MethodName = None,
 ) -> None:
     """Time a program on this machine. Without input files, it runs on random data."""
+    import numpy as np
+
     from lowtide.cli.tensors import random_inputs, read_inputs
     from lowtide.runtime.cpu.profile import format_profile, profile_program
-    from lowtide.runtime.model import load, read_cpu_payload
+    from lowtide.runtime.model import chosen, load, read_cpu_payload, read_signature
 
     source: str | bytes = model
     if model.startswith("timm:") or model.endswith(".pt2"):
@@ -36,13 +39,16 @@ def command(
     elif options != CompileOptions():
         raise LowtideError(f"{model} is compiled already, so the options for compiling would have no effect")
     start = time.perf_counter()
-    program = load(source, threads)
+    program = chosen(load(source, threads), method)
     loading = time.perf_counter() - start
     arrays = read_inputs(inputs, program.inputs) if inputs else random_inputs(program.inputs)
     _times(lambda: program(*arrays), _WARM_UP_SECONDS)
     times = _times(lambda: program(*arrays), seconds)
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}
-    steps = profile_program(read_cpu_payload(source), arrays, threads, seconds) if profile else []
+    steps = []
+    if profile:
+        state = [np.array(tensor.initial, order="C") for tensor in read_signature(source, method).state]
+        steps = profile_program(read_cpu_payload(source, method), [*arrays, *state], threads, seconds)
     if as_json:
         extras = {"calls": len(times)} | ({"steps": list(map(asdict, steps))} if profile else {})
         print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | extras))

@@ -19,6 +19,7 @@ InputFiles = Annotated[
     list[Path] | None, typer.Argument(help="A .npy file for each input, in order, or one .npz with the inputs by name.")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every core.")]
+MethodName = Annotated[str | None, typer.Option("--method", help="Which of the program's methods.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -30,7 +31,8 @@ def _flag(name: str, help: str) -> Any:
 class CompileOptions:
     target: Annotated[str, typer.Option("--target", "-t", help="See `lowtide targets`.")] = "cpu"
     precision: Annotated[
-        str | None, typer.Option("--precision", "-p", help="float, int8 or a16w8. Default: float; int8 on Ethos-U.")
+        str | None,
+        typer.Option("--precision", "-p", help="float, bfloat16, w8, w4, int8 or a16w8. Default: the target's first."),
     ] = None
     calibration: Annotated[Path | None, typer.Option(help="Typical inputs to quantize with, as .npz or .npy.")] = None
     no_rewrites: Annotated[bool, _flag("--no-rewrites", "Delegate only what the target runs as it stands.")] = False

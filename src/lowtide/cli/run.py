@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import InputFiles, Threads, check_destination
+from lowtide.cli.options import InputFiles, MethodName, Threads, check_destination
 
 
 def command(
@@ -13,13 +13,14 @@ def command(
         Path | None, typer.Option("--output", "-o", help="A .npy file, or .npz for several outputs. Default: print.")
     ] = None,
     threads: Threads = None,
+    method: MethodName = None,
 ) -> None:
     """Run a .pte file on this machine."""
     from lowtide.cli.tensors import check_output_file, read_inputs, write_outputs
-    from lowtide.runtime.model import load
+    from lowtide.runtime.model import chosen, load
 
     check_destination(output, program, *inputs or ())
-    model = load(program, threads)
+    model = chosen(load(program, threads), method)
     if output:
         check_output_file(output, list(model.outputs))
     results = dict(zip(model.outputs, model.run(*read_inputs(inputs or (), model.inputs)), strict=True))

@@ -21,10 +21,11 @@ def command(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    print(f"{'target':16}{'precisions':20}{'status':15}")
+    width = 2 + max(len(", ".join(entry.precisions)) for entry in TARGETS.values())
+    print(f"{'target':16}{'precisions':{width}}{'status':15}")
     for name, entry in TARGETS.items():
         status = "missing" if not entry.can_compile else "installed" if entry.can_run else "compiles only"
         remedy = f" ({entry.remedy})" if rows[name]["install"] else ""
-        print(f"{name:16}{', '.join(entry.precisions):20}{status:15}{entry.summary}{remedy}")
+        print(f"{name:16}{', '.join(entry.precisions):{width}}{status:15}{entry.summary}{remedy}")
     if not importlib.util.find_spec("torch"):
         print("\nCompiling for any of them needs PyTorch too: pip install 'lowtide[torch]'")

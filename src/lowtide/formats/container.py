@@ -11,12 +11,13 @@ import xxhash
 
 from lowtide.errors import FormatError
 from lowtide.ir.memory import align
+from lowtide.ir.pieces import Pieces
 
 IDENTIFIER = b"ET12"
-FORMAT_VERSION = 2  # files of every earlier version are read too
+FORMAT_VERSION = 3  # files of every earlier version are read too
 ALIGNMENT = 128
 
-Blob: TypeAlias = bytes | bytearray | memoryview | np.ndarray
+Blob: TypeAlias = bytes | bytearray | memoryview | np.ndarray | Pieces
 
 
 class _Header(NamedTuple):
@@ -41,6 +42,10 @@ _SEAL = b"LOWT"
 
 def blob_size(blob: Blob) -> int:
     return blob.nbytes if isinstance(blob, np.ndarray) else len(blob)
+
+
+def as_array(blob: bytes | bytearray | memoryview | np.ndarray) -> np.ndarray:
+    return blob if isinstance(blob, np.ndarray) else np.frombuffer(blob, np.uint8)
 
 
 def place(blobs: Sequence[Blob]) -> tuple[list[int], int]:
@@ -70,8 +75,8 @@ def pack(flatbuffer: bytearray, blobs: Sequence[Blob]) -> memoryview:
     _HEADER.pack_into(file, 0, root, IDENTIFIER, *extension, _SEAL, FORMAT_VERSION, len(file), b"")
     file[HEADER_SIZE:flatbuffer_size] = flatbuffer[8:]
     for offset, blob in zip(offsets, blobs, strict=True):
-        array = blob if isinstance(blob, np.ndarray) else np.frombuffer(blob, np.uint8)
-        np.ndarray(array.shape, array.dtype, file, start + offset)[...] = array
+        pieces = blob if isinstance(blob, Pieces) else Pieces([(0, as_array(blob))], blob_size(blob))
+        pieces.write(file[start + offset :])
     reseal(file)
     return file.toreadonly()
 

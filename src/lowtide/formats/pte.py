@@ -1,7 +1,8 @@
-"""An ExecuTorch program with one method, `forward`, to and from the bytes of a `.pte` file."""
+"""An ExecuTorch program of one or more methods, to and from the bytes of a `.pte` file."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from lowtide.formats.container import Blob
 from lowtide.formats.pte_schema import IN_SEGMENT, PROGRAM, SCALAR_TYPES
 from lowtide.formats.segments import lay_out
 from lowtide.ir.limits import MAX_RANK
+from lowtide.ir.pieces import Tail
+from lowtide.ir.signature import DEFAULT_METHOD, choose_method
 
 T = TypeVar("T")
 
@@ -22,20 +25,26 @@ SCALARS_SPEC = "lowtide.scalars"
 MAX_AXIS = 2**31 - 1
 MAX_ARENA_BYTES = 1 << 38
 SLACK = 64  # XNNPACK's kernels may read this far past a tensor
+COPY = "aten::copy_"
 
+_WORK_ARENA, _STATE_ARENA = 1, 2  # as ExecuTorch numbers them, which shares the second among methods
 _DTYPES = {code: dtype for dtype, code in SCALAR_TYPES.items()}
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 
 
 @dataclass(frozen=True, eq=False)
 class TensorValue:
-    """A constant if it has `data`. Otherwise it lives at `offset` in the arena. Dynamic `sizes` are upper bounds."""
+    """A constant if it has `data`. Otherwise it lives at `offset` in the arena. Dynamic `sizes` are upper bounds.
+
+    One with the name of a piece of `state` lives in the state's arena, and loading the method copies any `data` there.
+    """
 
     dtype: np.dtype
     sizes: tuple[int, ...]
     dynamic: bool = False
     offset: int = 0
     data: np.ndarray | None = None
+    state: str = ""
 
     @property
     def nbytes(self) -> int:
@@ -76,22 +85,45 @@ class DelegateCall:
     """
 
     backend: str
-    data: bytes | bytearray | memoryview
+    data: bytes | bytearray | memoryview | Tail
     specs: Mapping[str, bytes]
     args: tuple[int, ...]
 
+    @property
+    def payload(self) -> memoryview:
+        """The `data` of a call that was read from a file."""
+        assert not isinstance(self.data, Tail)
+        return memoryview(self.data)
 
-Call: TypeAlias = KernelCall | DelegateCall
+
+@dataclass(frozen=True)
+class Jump:
+    """Skips the next `count` calls if its one argument, a boolean or a tensor of one, is false."""
+
+    args: tuple[int, ...]
+    count: int
+
+
+Call: TypeAlias = KernelCall | DelegateCall | Jump
 
 
 @dataclass(frozen=True, eq=False)
 class StoredProgram:
+    """One method. All of a file's methods see its `named_data`."""
+
     values: Sequence[Value]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     calls: Sequence[Call]
     arena_bytes: int
     named_data: Mapping[str, Blob] = field(default_factory=dict)
+    name: str = DEFAULT_METHOD
+    state_bytes: int = 0
+
+    @property
+    def state(self) -> dict[str, int]:
+        """The index of each piece of state, by its name."""
+        return {it.state: index for index, it in enumerate(self.values) if isinstance(it, TensorValue) and it.state}
 
     @property
     def delegates(self) -> list[DelegateCall]:
@@ -112,39 +144,43 @@ def with_members(values: Sequence[Value], indices: Iterable[int]) -> Iterator[in
             yield from value.references
 
 
-def write_program(program: StoredProgram) -> memoryview:
-    constants = [value.data for value in program.values if isinstance(value, TensorValue) and value.data is not None]
-    delegates = program.delegates
-    layout = lay_out(constants, [call.data for call in delegates], list(program.named_data.values()), SLACK)
+def write_program(*methods: StoredProgram) -> memoryview:
+    tensors = (value for method in methods for value in method.values if isinstance(value, TensorValue))
+    constants = [tensor.data for tensor in tensors if tensor.data is not None]
+    payloads = [call.data for method in methods for call in method.delegates]
+    named = {key: blob for method in methods for key, blob in method.named_data.items()}
+    layout = lay_out(constants, payloads, list(named.values()), SLACK)
+    constant_numbers, segment_numbers = itertools.count(1), itertools.count(1)
+    offsets = {"segment": 0, "offsets": [0, *layout.constant_offsets]}
     record = {
-        "plans": [_plan_record(program, delegates)],
+        "plans": [_plan_record(method, constant_numbers, segment_numbers) for method in methods],
         "constant_buffer": [],
         "inline_payloads": [],
         "segments": [{"offset": offset, "size": size} for offset, size in layout.segments],
-        "constants": {"segment": 0, "offsets": [0, *layout.constant_offsets]},
-        "named_data": [
-            {"key": key, "segment": segment} for segment, key in enumerate(program.named_data, 1 + len(delegates))
-        ],
+        "constants": offsets,
+        "named_data": [{"key": key, "segment": next(segment_numbers)} for key in named],
     }
+    if any(method.state_bytes for method in methods):
+        record["mutable_segments"] = [offsets]  # initial values lie among the constants, and are numbered with them
     return container.pack(flat.write(PROGRAM, record, container.IDENTIFIER), layout.blobs)
 
 
-def _plan_record(program: StoredProgram, delegates: list[DelegateCall]) -> flat.Record:
-    _check_arena(program.arena_bytes)
+def _plan_record(program: StoredProgram, constants: Iterator[int], segments: Iterator[int]) -> flat.Record:
+    _check_arena(program.arena_bytes + program.state_bytes)
     operators: dict[str, int] = {}
-    numbers = {call: number for number, call in enumerate(delegates)}
-    instructions = []
-    for call in program.calls:
+    numbers = {call: number for number, call in enumerate(program.delegates)}
+
+    def instruction(position: int, call: Call) -> flat.Record:
+        if isinstance(call, Jump):
+            return {"condition": call.args[0], "destination": position + 1 + call.count}
         index = numbers[call] if isinstance(call, DelegateCall) else operators.setdefault(call.operator, len(operators))
-        instructions.append({"call": (type(call).__name__, {"index": index, "args": call.args})})
-    values, constants = [], 0
-    for value in program.values:
-        constants += isinstance(value, TensorValue) and value.data is not None
-        values.append({"value": _value_record(value, constants)})
+        return {"index": index, "args": call.args}
+
+    instructions = [{"call": (type(call).__name__, instruction(at, call))} for at, call in enumerate(program.calls)]
     return {
-        "name": "forward",
+        "name": program.name,
         "containers": {"inputs": "", "outputs": ""},
-        "values": values,
+        "values": [{"value": _value_record(value, constants)} for value in program.values],
         "inputs": program.inputs,
         "outputs": program.outputs,
         "chains": [{"inputs": program.inputs, "outputs": program.outputs, "instructions": instructions}],
@@ -152,16 +188,16 @@ def _plan_record(program: StoredProgram, delegates: list[DelegateCall]) -> flat.
         "delegates": [
             {
                 "backend": call.backend,
-                "payload": {"location": IN_SEGMENT, "segment": segment},
+                "payload": {"location": IN_SEGMENT, "segment": next(segments)},
                 "specs": [{"key": key, "value": list(value)} for key, value in call.specs.items()],
             }
-            for segment, call in enumerate(delegates, 1)
+            for call in numbers
         ],
-        "arenas": [0, program.arena_bytes],
+        "arenas": [0, program.arena_bytes, *([program.state_bytes] if program.state_bytes else [])],
     }
 
 
-def _value_record(value: Value, constant_number: int) -> tuple[str, flat.Record]:
+def _value_record(value: Value, constants: Iterator[int]) -> tuple[str, flat.Record]:
     if value is None:
         return "Null", {}
     if isinstance(value, List):
@@ -171,10 +207,17 @@ def _value_record(value: Value, constant_number: int) -> tuple[str, flat.Record]
     _check_sizes(value.sizes)
     record = {"scalar_type": SCALAR_TYPES[value.dtype], "sizes": value.sizes, "dim_order": range(len(value.sizes))}
     if value.data is not None:
-        return "Tensor", record | {"constant": constant_number}
-    high, low = divmod(value.offset, 1 << 32)
-    allocation = {"arena": 1, "offset_low": low, "offset_high": high}
-    return "Tensor", record | {"allocation": allocation, "dynamic": int(value.dynamic)}
+        record["constant"] = next(constants)
+    if value.state:
+        record["extra"] = {"name": value.state}
+    if value.state or value.data is None:
+        high, low = divmod(value.offset, 1 << 32)
+        arena = _STATE_ARENA if value.state else _WORK_ARENA
+        record |= {
+            "allocation": {"arena": arena, "offset_low": low, "offset_high": high},
+            "dynamic": int(value.dynamic),
+        }
+    return "Tensor", record
 
 
 def _check_sizes(sizes: tuple[int, ...]) -> None:
@@ -202,30 +245,38 @@ def _part(data: memoryview, offset: int, size: int) -> memoryview:
     return data[offset : offset + size]
 
 
-def read_program(file: memoryview) -> StoredProgram:
-    """The program, with every index, offset and size checked. Its data are views of `file`."""
+def read_methods(file: memoryview) -> dict[str, StoredProgram]:
+    """The methods by name, with every index, offset and size checked. Their data are views of `file`."""
     flatbuffer, rest = container.unpack(file)
     record = flat.read(PROGRAM, flatbuffer)
     _require(record["version"] == 0 and record["constants"], "it has no table of constants, or the wrong version")
-    _require(len(record["plans"]) == 1 and record["plans"][0]["name"] == "forward", "it has no method `forward`")
-    (plan,) = record["plans"]
-    _require(len(plan["chains"]) == 1 and len(plan["arenas"]) == 2, "it should have one chain and one arena")
-    _check_arena(arena_bytes := plan["arenas"][1])
     segments = [_part(rest, segment["offset"], segment["size"]) for segment in record["segments"]]
     constants = (_item(segments, record["constants"]["segment"]), record["constants"]["offsets"])
-    program = StoredProgram(
-        [_read_value(entry["value"], arena_bytes, *constants) for entry in plan["values"]],
-        plan["inputs"],
-        plan["outputs"],
-        [_read_call(entry["call"], plan, segments) for entry in plan["chains"][0]["instructions"]],
-        arena_bytes,
-        {entry["key"]: _item(segments, entry["segment"]) for entry in record["named_data"]},
-    )
-    _check_references(program)
-    return program
+    named = {entry["key"]: _item(segments, entry["segment"]) for entry in record["named_data"]}
+    methods = {}
+    for plan in record["plans"]:
+        _require(len(plan["chains"]) == 1 and len(plan["arenas"]) in (2, 3), "a method has other chains or arenas")
+        arenas = {_WORK_ARENA: 0, _STATE_ARENA: 0} | dict(enumerate(plan["arenas"]))
+        for size in arenas.values():
+            _check_arena(size)
+        values = [_read_value(entry["value"], arenas, *constants) for entry in plan["values"]]
+        instructions = enumerate(plan["chains"][0]["instructions"])
+        calls = [_read_call(entry["call"], position, plan, segments) for position, entry in instructions]
+        name, inputs, outputs = plan["name"], plan["inputs"], plan["outputs"]
+        methods[name] = StoredProgram(
+            values, inputs, outputs, calls, arenas[_WORK_ARENA], named, name, arenas[_STATE_ARENA]
+        )
+        _check_references(methods[name])
+    _require(0 < len(methods) == len(record["plans"]), "it has no method, or two of one name")
+    return methods
 
 
-def _read_value(entry: Any, arena_bytes: int, constants: memoryview, offsets: Sequence[int]) -> Value:
+def read_program(file: memoryview, method: str | None = None) -> StoredProgram:
+    methods = read_methods(file)
+    return methods[choose_method(methods, method)]
+
+
+def _read_value(entry: Any, arenas: Mapping[int, int], constants: memoryview, offsets: Sequence[int]) -> Value:
     _require(entry, "a value is empty")
     kind, record = entry
     if kind != "Tensor":
@@ -237,19 +288,24 @@ def _read_value(entry: Any, arena_bytes: int, constants: memoryview, offsets: Se
     dtype = _DTYPES[record["scalar_type"]]
     nbytes = math.prod(sizes) * dtype.itemsize
     _check_arena(math.prod(max(size, 1) for size in sizes))
+    data, allocation, state = None, record["allocation"], record["extra"]["name"] if record["extra"] else ""
     if record["constant"]:
-        data = _part(constants, _item(offsets, record["constant"]), nbytes)
-        return TensorValue(dtype, sizes, data=np.frombuffer(data, dtype).reshape(sizes))
-    allocation = record["allocation"]
-    _require(allocation and allocation["arena"] == 1, "a tensor has no place")
+        data = np.frombuffer(_part(constants, _item(offsets, record["constant"]), nbytes), dtype).reshape(sizes)
+        if not state:
+            return TensorValue(dtype, sizes, data=data)
+    arena = _STATE_ARENA if state else _WORK_ARENA
+    _require(allocation and allocation["arena"] == arena, "a tensor has no place")
     offset = allocation["offset_high"] << 32 | allocation["offset_low"]
-    _require(offset + nbytes <= arena_bytes and offset % 16 == 0, "a tensor lies outside the arena")
-    return TensorValue(dtype, sizes, bool(record["dynamic"]), offset)
+    _require(offset + nbytes <= arenas[arena] and offset % 16 == 0, "a tensor lies outside the arena")
+    return TensorValue(dtype, sizes, bool(record["dynamic"]), offset, data, state)
 
 
-def _read_call(entry: Any, plan: flat.Record, segments: Sequence[memoryview]) -> Call:
+def _read_call(entry: Any, position: int, plan: flat.Record, segments: Sequence[memoryview]) -> Call:
     _require(entry, "an instruction is empty")
     kind, call = entry
+    if kind == "Jump":
+        _require(position < call["destination"] <= len(plan["chains"][0]["instructions"]), "a jump leads nowhere")
+        return Jump((call["condition"],), call["destination"] - position - 1)
     if kind == "KernelCall":
         operator = _item(plan["operators"], call["index"])
         return KernelCall(".".join(filter(None, [operator["name"], operator["overload"]])), call["args"])

@@ -29,6 +29,7 @@ _TENSOR = Table(
     allocation=Table(arena=U32, offset_low=U32, offset_high=U32),
     layout=None,
     dynamic=I8,
+    extra=Table(mutable_segment=None, name=str),
 )
 _VALUE = Union(
     Null=Table(),
@@ -44,10 +45,11 @@ _VALUE = Union(
     OptionalTensorList=Table(items=Vector(I32)),
 )
 _CALL = Table(index=I32, args=Vector(I32))
+_JUMP = Table(condition=I32, destination=I32)
 _CHAIN = Table(
     inputs=Vector(I32),
     outputs=Vector(I32),
-    instructions=Vector(Table(call=Union(KernelCall=_CALL, DelegateCall=_CALL))),
+    instructions=Vector(Table(call=Union(KernelCall=_CALL, DelegateCall=_CALL, MoveCall=None, Jump=_JUMP))),
 )
 _DELEGATE = Table(
     backend=str,
@@ -65,13 +67,14 @@ _PLAN = Table(
     delegates=Vector(_DELEGATE),
     arenas=Vector(I64),
 )
+_OFFSETS = Table(segment=U32, offsets=Vector(U64))
 PROGRAM = Table(
     version=U32,
     plans=Vector(_PLAN),
     constant_buffer=Vector(Table()),
     inline_payloads=Vector(Table()),
     segments=Vector(Table(offset=U64, size=U64)),
-    constants=Table(segment=U32, offsets=Vector(U64)),
-    mutable_segments=None,
+    constants=_OFFSETS,
+    mutable_segments=Vector(_OFFSETS),
     named_data=Vector(Table(key=str, segment=U32)),
 )

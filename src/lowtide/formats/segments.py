@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from lowtide.formats.container import Blob, blob_size, place
+from lowtide.formats.container import Blob, as_array, blob_size, place
 from lowtide.ir.contents import Contents
+from lowtide.ir.pieces import Pieces, Tail
 
 
 class Layout(NamedTuple):
@@ -17,7 +16,7 @@ class Layout(NamedTuple):
     segments: list[tuple[int, int]]  # offset and size: all the constants, then each payload, then each named blob
 
 
-def lay_out(constants: Sequence[Blob], payloads: Sequence[Blob], named: Sequence[Blob], slack: int) -> Layout:
+def lay_out(constants: Sequence[Blob], payloads: Sequence[Blob | Tail], named: Sequence[Blob], slack: int) -> Layout:
     """`slack` readable bytes follow the last constant.
 
     A named blob may lie among the constants, but never where another named blob does: the runtime's weights cache
@@ -27,7 +26,7 @@ def lay_out(constants: Sequence[Blob], payloads: Sequence[Blob], named: Sequence
     blobs: list[Blob] = []
 
     def key(blob: Blob) -> Hashable:
-        return contents.key(blob if isinstance(blob, np.ndarray) else np.frombuffer(blob, np.uint8))
+        return blob if isinstance(blob, Pieces) else contents.key(as_array(blob))
 
     def store(blob: Blob) -> int:
         blobs.append(blob)
@@ -43,10 +42,11 @@ def lay_out(constants: Sequence[Blob], payloads: Sequence[Blob], named: Sequence
     constant_numbers = [store_once(blob, known_constants) for blob in constants]
     store(bytes(slack if constants else 0))
     _, constants_size = place(blobs)
-    numbers = [store_once(blob, known_payloads) for blob in payloads]
+    tails = [(it.whole, it.start) if isinstance(it, Tail) else (it, 0) for it in payloads]
+    starts = [(store_once(blob, known_payloads), start) for blob, start in tails]
     for blob in named:
         number = known_constants.pop(key(blob), None) if known_constants else None
-        numbers.append(store(blob) if number is None else number)
+        starts.append((store(blob) if number is None else number, 0))
     offsets, _ = place(blobs)
-    segments = [(0, constants_size), *((offsets[number], blob_size(blobs[number])) for number in numbers)]
+    segments = [(0, constants_size), *((offsets[it] + start, blob_size(blobs[it]) - start) for it, start in starts)]
     return Layout(blobs, [offsets[number] for number in constant_numbers], segments)

@@ -33,7 +33,7 @@ class Alias:
 class MutableTensor:
     node: Node
     view: Alias | None = None
-    state: str = ""  # the name of the parameter or buffer that this is
+    is_written: bool = False
 
     def read(self) -> Node:
         """The tensor's present value, after any writes to the memory that it views."""
@@ -53,9 +53,7 @@ class MutableTensor:
             target.node = value
             target, value = view.base, write_through(view.derive, view.base.node, value)
             view.seen = value
-        target.node = value
-        if target.state:
-            raise UnsupportedError(state_changed(target.state))
+        target.node, target.is_written = value, True
 
     def _lineage(self) -> list[tuple[MutableTensor, Alias]]:
         lineage, tensor = [], self
@@ -63,13 +61,6 @@ class MutableTensor:
             lineage.append((tensor, tensor.view))
             tensor = tensor.view.base
         return lineage
-
-
-def state_changed(name: str) -> str:
-    return (
-        f"it changes {name!r}, and a compiled program keeps no state between calls. Call model.eval() if the model "
-        "is in training mode, or pass the state in and out as a tensor"
-    )
 
 
 def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> Node:

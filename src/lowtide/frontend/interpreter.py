@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -21,6 +21,7 @@ from lowtide.frontend.origins import origin_of
 from lowtide.frontend.sizes import DATA_DEPENDENT, Sizes
 from lowtide.frontend.tensors import to_numpy
 from lowtide.ir import Node, Origin, build, ops, originating
+from lowtide.ir.graph import Kept
 
 # Blocks that only switch a mode around a subgraph, and the subgraph's position among their arguments.
 _MODE_BLOCKS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
@@ -47,13 +48,14 @@ class Interpreter:
     """It carries on past an operator that it cannot import, so that all of them can be reported at once."""
 
     sizes: Sizes
+    kept: Kept
     within: Origin | None = None  # the operator whose decomposition is being imported
     refused: list[tuple[Origin, str]] = field(default_factory=list)
     foreign: list[Origin] = field(default_factory=list)
     _values: dict[fx.Node, Any] = field(default_factory=dict)
     _writes: bool = False  # whether any call works in place, without which it does not matter what shares memory
 
-    def run(self, module: fx.GraphModule, inputs: Sequence[Any], skipped: Container[fx.Node] = ()) -> Any:
+    def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         self._writes |= any(map(writes.is_write, all_calls(module)))
         remaining = iter(inputs)
         for node in module.graph.nodes:
@@ -63,8 +65,6 @@ class Interpreter:
                 attribute = operator.attrgetter(node.target)(module)
                 is_tensor = isinstance(attribute, torch.Tensor)
                 self._values[node] = MutableTensor(build.constant(to_numpy(attribute))) if is_tensor else attribute
-            elif node in skipped:
-                self._values[node] = None
             elif node.op != "output":
                 origin = self.within or origin_of(node, _name(node.target))
                 with originating(origin):
@@ -160,6 +160,10 @@ class Interpreter:
 
     def _import(self, call: _Call) -> Any:
         op, (args, kwargs) = call.op, call.decoded()
+        if (suits := self.kept.get(str(op.target))) and call.expected is not None:
+            with suppress(UnsupportedError):  # it takes a dynamic size
+                if suits(whole := fallback.foreign(op.target, args, kwargs, call.expected)):
+                    return whole
         if op.importer and not (op.importer.takes_result and call.expected is None):
             with suppress(Declined):
                 return op.importer(args, kwargs, call.expected)
@@ -175,7 +179,7 @@ class Interpreter:
             raise UnsupportedError(DATA_DEPENDENT)
         if decomposition := fallback.decompose(call.node, op.target):
             module, sources = decomposition
-            trial = Interpreter(self.sizes, call.origin)
+            trial = Interpreter(self.sizes, self.kept, call.origin)
             result = trial.run(module, _mapped([call.values[source] for source in sources], Node, MutableTensor))
             # A stock kernel for the whole is better than one for a part, where there can be one.
             if not trial.refused and (not trial.foreign or fallback.is_composite(op.target)):

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from lowtide.errors import UnsupportedError
-from lowtide.frontend.aliasing import MutableTensor, state_changed
+from lowtide.errors import UnsupportedError, naming_method
+from lowtide.frontend.aliasing import MutableTensor
+from lowtide.frontend.buffers import Holdings, likely_written
 from lowtide.frontend.interpreter import Interpreter
 from lowtide.frontend.nesting import tree_of
 from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.sizes import Sizes, as_tensor
 from lowtide.frontend.symbols import declare_symbols
-from lowtide.frontend.tensors import to_numpy
-from lowtide.frontend.writes import unread_updates
-from lowtide.ir import Graph, Node, build
+from lowtide.ir import Graph, Node, TensorType, build
 from lowtide.ir.dims import Symbolic
-from lowtide.ir.signature import TENSOR, Signature, Tree
+from lowtide.ir.graph import Kept
+from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, Signature, Tree
+from lowtide.passes.state import without_idle_state
 
 
 class Imported(NamedTuple):
@@ -29,8 +31,50 @@ class Imported(NamedTuple):
     signature: Signature
 
 
-def import_program(exported: ExportedProgram) -> Imported:
+def import_program(exported: ExportedProgram, kept: Kept | None = None) -> Imported:
     """The graph's constants are read-only views of the program's weights: serialize the graph to keep them."""
+    return import_methods({DEFAULT_METHOD: exported}, kept or {})[DEFAULT_METHOD]
+
+
+def import_methods(methods: Mapping[str, ExportedProgram], kept: Kept) -> dict[str, Imported]:
+    """A buffer that any of the methods writes is state in each that has a buffer of that name."""
+
+    def attempt(state: set[str]) -> tuple[list[Imported], set[str]]:
+        outcomes = []
+        for name, exported in methods.items():
+            with naming_method(name, methods):
+                outcomes.append(_import(exported, state, kept))
+        return [imported for imported, _ in outcomes], {name for _, written in outcomes for name in written}
+
+    guess = {name for exported in methods.values() for name in likely_written(exported)}
+    imported, written = attempt(guess)
+    if written != guess:
+        imported, _ = attempt(written)
+    results = {name: Imported(*method) for name, method in zip(methods, without_idle_state(imported), strict=True)}
+    for name, method in results.items():
+        if not method.graph.outputs:
+            with naming_method(name, methods):
+                raise UnsupportedError("the model returns no tensor")
+    _require_one_state(results)
+    return results
+
+
+def _require_one_state(methods: Mapping[str, Imported]) -> None:
+    first: dict[str, tuple[str, np.ndarray]] = {}
+    for name, method in methods.items():
+        for tensor in method.signature.state:
+            other, theirs = first.setdefault(tensor.name, (name, tensor.initial))
+            types = [TensorType(values.shape, values.dtype) for values in (theirs, tensor.initial)]
+            if types[0] != types[1] or (other != name and theirs.tobytes() != tensor.initial.tobytes()):
+                problem = "other values" if types[0] == types[1] else "the types {} and {}".format(*types)
+                raise UnsupportedError(
+                    f"methods share state by the buffer's name, and {other!r} and {name!r} give {tensor.name!r} "
+                    f"{problem}. Make them equal, or rename one"
+                )
+
+
+def _import(exported: ExportedProgram, state: set[str], kept: Kept) -> tuple[Imported, set[str]]:
+    """Also gives the buffers that the program writes. The graph is right only if those are in `state`."""
     examples = traced_arguments(exported)
     parameters = _parameters(exported, examples)
     labelled = labelled_inputs(exported)
@@ -39,21 +83,24 @@ def import_program(exported: ExportedProgram) -> Imported:
 
     nodes = iter(inputs)
     arguments = (MutableTensor(next(nodes)) if isinstance(example, torch.Tensor) else example for example in examples)
-    interpreter = Interpreter(sizes)
+    interpreter = Interpreter(sizes, kept)
     with quietly():
-        values = list(_placeholder_values(exported, arguments))
-        results = interpreter.run(exported.graph_module, values, skipped=unread_updates(exported))
-    _refuse_unsupported(interpreter)
+        holdings = Holdings(exported, state)
+        values = [
+            next(arguments) if spec.kind == InputKind.USER_INPUT else holdings.tensors[spec.target]
+            for spec in exported.graph_signature.input_specs
+        ]
+        results = interpreter.run(exported.graph_module, values)
+        _refuse_unsupported(interpreter)
+        leaves = _finish(exported, results, holdings)
+        written = holdings.written()
+        held = sorted(holdings.state(), key=lambda it: it.tensor.is_written)
 
-    leaves = list(_user_outputs(exported, results))
-    outputs = tuple(leaf for leaf in leaves if isinstance(leaf, Node))
-    if not outputs:
-        raise UnsupportedError("the model returns no tensor")
+    outputs = [leaf for leaf in leaves if isinstance(leaf, Node)] + [it.last for it in held if it.tensor.is_written]
+    graph = fold_quantization(Graph((*inputs, *(it.first for it in held)), tuple(outputs)))
     kind, *content = tree_of(exported.call_spec.out_spec, iter(leaves))
-    return Imported(
-        fold_quantization(Graph(inputs, outputs)),
-        Signature(parameters, ["tuple" if kind == "list" else kind, *content]),
-    )
+    signature = Signature(parameters, ["tuple" if kind == "list" else kind, *content], tuple(it.tensor for it in held))
+    return Imported(graph, signature), written
 
 
 def labelled_inputs(exported: ExportedProgram) -> dict[str, torch.Tensor]:
@@ -87,33 +134,18 @@ def _input(label: str, example: torch.Tensor, sizes: Sizes) -> Node:
     return build.placeholder(label, sizes.type(example))
 
 
-def _placeholder_values(exported: ExportedProgram, arguments: Iterator[Any]) -> Iterator[Any]:
-    stored = {**exported.state_dict, **exported.constants}
-    tied: dict[int, Node] = {}
-    for spec in exported.graph_signature.input_specs:
-        if spec.kind == InputKind.USER_INPUT:
-            yield next(arguments)
-            continue
-        weight: Any = stored.get(spec.target)
-        if type(weight) not in (torch.Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
-            raise UnsupportedError(
-                f"the model holds {spec.target or spec.arg.name!r}, which is not a plain dense tensor"
-            )
-        if weight.is_meta:
-            raise UnsupportedError(f"{spec.target!r} is on the meta device and has no values: load the weights first")
-        yield MutableTensor(tied.setdefault(id(weight), build.constant(to_numpy(weight))), state=spec.target)
-
-
-def _user_outputs(exported: ExportedProgram, results: list[Any]) -> Iterator[Any]:
-    for spec, result in zip(exported.graph_signature.output_specs, results, strict=True):
-        if spec.kind == OutputKind.USER_INPUT_MUTATION or (spec.kind == OutputKind.BUFFER_MUTATION and result is None):
-            continue
-        if spec.kind != OutputKind.USER_OUTPUT:
-            raise UnsupportedError(f"the model cannot be compiled: {state_changed(spec.target)}")
-        if isinstance(result, MutableTensor):
-            yield result.read()
-        else:
-            yield as_tensor(result) if isinstance(result, Symbolic) else result
+def _finish(exported: ExportedProgram, results: list[Any], holdings: Holdings) -> list[Any]:
+    """The user's results. The others are what the program assigns to the tensors that it holds."""
+    values = [result.read() if isinstance(result, MutableTensor) else result for result in results]
+    leaves = []
+    for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            leaves.append(as_tensor(value) if isinstance(value, Symbolic) else value)
+        elif spec.target in holdings.tensors and spec.kind != OutputKind.USER_INPUT_MUTATION:
+            holdings.tensors[spec.target].write(value)
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
+            raise UnsupportedError(f"the model has a result of the kind {spec.kind.name}: export it for inference")
+    return leaves
 
 
 def _refuse_unsupported(interpreter: Interpreter) -> None:

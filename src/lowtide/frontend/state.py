@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +24,18 @@ def watching(model: torch.nn.Module) -> Iterator[list[str]]:
     """
     entered: list[Snapshot] = []
     changed: list[str] = []
+    buffers = dict(model.named_buffers(remove_duplicate=False))  # the importer makes state of these
 
     def enter(*_: Any) -> None:
         entered.append(Snapshot(model))
 
     def leave(*_: Any) -> None:
-        changed.extend(entered.pop().changes(Snapshot(model)))
+        for path in entered.pop().changes(Snapshot(model)):
+            if path not in buffers:
+                changed.append(path)
+            elif isinstance(assigned := attrgetter(path)(model), torch.Tensor):
+                owner, _, name = path.rpartition(".")
+                setattr(model.get_submodule(owner), name, assigned.clone())  # export fails if it is an input itself
 
     # Tracing puts stand-ins in place of parameters and buffers, but writes for real into any other tensor.
     with (
@@ -62,7 +69,13 @@ class _Calls:
 
     def __init__(self, model: torch.nn.Module, reset: Callable[[], None]) -> None:
         self.model, self.reset, self.fresh = model, reset, Snapshot(model)
-        self._reset_buffers = keep_values(model.buffers())
+        self._reset_values = keep_values(model.buffers())
+        self._registries = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+
+    def _reset_buffers(self) -> None:
+        for registry, buffers in self._registries:
+            registry.update((name, buffer) for name, buffer in buffers.items() if buffer is not None)
+        self._reset_values()
 
     def outcome(self, arguments: Any) -> _Outcome | None:
         try:
@@ -120,7 +133,8 @@ def refuse_state(model: torch.nn.Module, example: Any, changed: list[str]) -> No
         if not results_agree or (unsettled and not calls.are_unread(unsettled, example, example_first)):
             raise UnsupportedError(
                 f"the model keeps state from one call to the next in {_listed(unsettled or changed)}, which compiling "
-                "would freeze. Pass the state in as a tensor and return its new value, or reset it as forward starts"
+                "would freeze. Hold it with register_buffer, pass the state in and out as a tensor, or reset it "
+                "as forward starts"
             )
 
 

@@ -1,4 +1,4 @@
-"""Which calls of an exported graph write in place, whose memory they reach, and whether anything reads it."""
+"""Which calls of an exported graph write in place, and whose memory they reach."""
 
 from __future__ import annotations
 
@@ -7,10 +7,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-
-from lowtide.frontend.aten import describe
-
-_LONGEST_UPDATE = 8  # calls. Past this a buffer is taken to be read, so that a weight is not followed through the model
 
 
 def is_write(call: fx.Node) -> bool:
@@ -51,35 +47,3 @@ def written_constants(exported: ExportedProgram) -> list[str]:
     constants = exported.graph_signature.inputs_to_lifted_tensor_constants
     written = (call.args[0] for call in exported.graph.nodes if is_write(call))
     return [constants[node.name] for node in written if isinstance(node, fx.Node) and node.name in constants]
-
-
-def unread_updates(exported: ExportedProgram) -> set[fx.Node]:
-    """The calls that only update a buffer that nothing else reads.
-
-    A model that was trained with quantization still counts the batches of each batch norm that it has folded away.
-    """
-    signature, updates = exported.graph_signature, set()
-    for node in exported.graph.find_nodes(op="placeholder"):
-        if buffer := signature.inputs_to_buffers.get(node.name):
-            results = {name for name, target in signature.buffers_to_mutate.items() if target == buffer}
-            updates |= _updates(node, results)
-    return updates
-
-
-def _updates(buffer: fx.Node, results: set[str]) -> set[fx.Node]:
-    """Every call that the buffer reaches, provided that they change nothing but the buffer."""
-    reached, itself = [buffer], {buffer}
-    for node in reached:
-        for user in node.users:
-            if user.op == "output":
-                if node.name not in results or user.args[0].count(node) > 1:
-                    return set()
-            elif not isinstance(user.target, torch._ops.OpOverload) or len(reached) > _LONGEST_UPDATE:
-                return set()
-            elif user not in reached:
-                reached.append(user)
-    for call in sorted(filter(is_write, reached)):
-        if not describe(call.target).in_place or call.args[0] not in itself:
-            return set()
-        itself.add(call)
-    return set(reached[1:])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
@@ -105,6 +106,9 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
+
+
+Kept: TypeAlias = Mapping[str, Callable[[Node], bool]]  # which calls of these ATen operators stay foreign
 
 
 def topological(outputs: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from lowtide.errors import FormatError, InputError
+import numpy as np
+
+from lowtide.errors import FormatError, InputError, LowtideError
 
 # JSON-ready. One of ["tensor"], ["value", v], ["tuple", [tree]], ["list", [tree]] and ["dict", [[key, tree]]].
 # Tensors are numbered in the order of a walk, and a value is one that the export fixed.
 Tree: TypeAlias = list[Any]
 
 TENSOR: Tree = ["tensor"]
+DEFAULT_METHOD = "forward"
+STATE_PREFIX = "self."  # of a state input's label, which no parameter's name can then equal
 _PLAIN = (bool, int, float, str, type(None))
 _NESTED = (tuple, list, dict)
 _MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
+class StateTensor:
+    """A buffer that some method writes, so that it keeps its value from one call to the next."""
+
+    name: str
+    initial: np.ndarray = field(compare=False)
+    is_written: bool  # by this method
+
+
+@dataclass(frozen=True)
 class Signature:
+    """The graph takes the arguments' tensors and then the `state`. It gives the results' and then the `written`."""
+
     parameters: dict[str, Tree]
     result: Tree
+    state: tuple[StateTensor, ...] = ()  # those that are only read come first
+
+    @property
+    def written(self) -> list[StateTensor]:
+        return [tensor for tensor in self.state if tensor.is_written]
 
     @classmethod
     def flat(cls, names: Sequence[str], output_count: int) -> Signature:
@@ -76,6 +96,16 @@ class Signature:
             case {"parameters": parameters, "result": result} if _is_tree(["dict", parameters]) and _is_tree(result):
                 return cls({str(name): tree for name, tree in parameters}, result)
         raise FormatError("the program's signature is damaged")
+
+
+def choose_method(names: Collection[str], name: str | None) -> str:
+    """Without a name it is `forward`."""
+    if (name := DEFAULT_METHOD if name is None else name) not in names:
+        raise LowtideError(
+            f"the program has no method {name!r}: choose {' or '.join(map(repr, names))}, "
+            "with model.methods[NAME] or --method NAME"
+        )
+    return name
 
 
 def _is_tree(tree: Any, depth: int = 0) -> bool:

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from lowtide.errors import FormatError
 from lowtide.formats import pte
 from lowtide.formats.container import Blob
 from lowtide.ir import Graph, TensorType, build, ops
 from lowtide.ir.serialize import decode_graph, encode_graph
-from lowtide.ir.signature import Signature
+from lowtide.ir.signature import DEFAULT_METHOD, Signature, StateTensor
 from lowtide.report import Report
+from lowtide.runtime.state import is_zero
 
 MAX_JSON_BYTES = 1 << 28
 
-_TENSORS, _SIGNATURE, _REPORT = "lowtide.tensors", "lowtide.signature", "lowtide.report"
+_PARTS = ("tensors", "signature", "report")
+_INITIAL = "lowtide.state.{}"
 
 
 @dataclass(frozen=True)
@@ -43,24 +48,53 @@ def _unpack(data: bytes) -> Any:
         raise FormatError(f"the file is damaged: its manifest does not parse ({error!s:.100})") from error
 
 
-def write_manifest(graph: Graph, signature: Signature, report: dict[str, Any]) -> dict[str, Blob]:
+def _keys(method: str) -> list[str]:
+    return [f"lowtide.{part}" + ("" if method == DEFAULT_METHOD else f".{method}") for part in _PARTS]
+
+
+def write_manifest(method: str, graph: Graph, signature: Signature, report: dict[str, Any]) -> dict[str, Blob]:
     # The tensors' types travel as a graph without operations, whose outputs are placeholders too.
-    outputs = tuple(build.placeholder("", node.type) for node in graph.outputs)
-    return {
-        _TENSORS: encode_graph(Graph(graph.inputs, outputs)),
-        _SIGNATURE: _pack(signature.to_json()),
-        _REPORT: _pack(report),
-    }
+    outputs = tuple(build.placeholder("", node.type) for node in graph.outputs[: len(signature.output_names)])
+    tensors = encode_graph(Graph(graph.inputs[: len(signature.input_names)], outputs))
+    state = {"state": [[tensor.name, tensor.is_written] for tensor in signature.state]} if signature.state else {}
+    parts: list[Blob] = [tensors, _pack(signature.to_json() | state), _pack(report)]
+    initial = {_INITIAL.format(it.name): it.initial for it in signature.state if not is_zero(it.initial)}
+    return dict(zip(_keys(method), parts, strict=True)) | initial
+
+
+def _named(program: pte.StoredProgram, key: str) -> bytes:
+    if not isinstance(blob := program.named_data.get(key), memoryview):
+        raise FormatError("the file is damaged: it has no manifest")
+    return bytes(blob)
+
+
+def _read_state(program: pte.StoredProgram, entries: Any) -> Iterator[StateTensor]:
+    places = program.state
+    for entry in entries if isinstance(entries, list) else [None]:
+        match entry:
+            case [str(name), bool(is_written)] if name in places:
+                yield StateTensor(name, _initial_values(program, program.tensor(places[name])), is_written)
+            case _:
+                raise FormatError("the file is damaged: its manifest does not describe its state")
+
+
+def _initial_values(program: pte.StoredProgram, tensor: pte.TensorValue) -> np.ndarray:
+    """Zeros are not stored."""
+    if (key := _INITIAL.format(tensor.state)) not in program.named_data:
+        return np.broadcast_to(np.zeros((), tensor.dtype), tensor.sizes)
+    if len(data := _named(program, key)) != tensor.nbytes:
+        raise FormatError("the file is damaged: its state's initial values have the wrong size")
+    return np.frombuffer(data, tensor.dtype).reshape(tensor.sizes)
 
 
 def read_manifest(program: pte.StoredProgram) -> Manifest:
-    if not {_TENSORS, _SIGNATURE, _REPORT} <= program.named_data.keys():
-        raise FormatError("the file is damaged: it has no manifest")
-    tensors, signature, report = (bytes(program.named_data[key]) for key in (_TENSORS, _SIGNATURE, _REPORT))
+    tensors, packed_signature, report = (_named(program, key) for key in _keys(program.name))
+    content = _unpack(packed_signature)
+    signature = replace(Signature.from_json(content), state=tuple(_read_state(program, content.get("state", []))))
     graph = decode_graph(tensors)
     inputs = tuple(node.op for node in graph.inputs[: len(program.inputs)] if isinstance(node.op, ops.Input))
     outputs = tuple(node.type for node in graph.outputs)
-    manifest = Manifest(inputs, outputs, Signature.from_json(_unpack(signature)), report)
+    manifest = Manifest(inputs, outputs, signature, report)
     stated = [(type.dtype, type.max_sizes) for type in (*(spec.type for spec in inputs), *outputs)]
     actual = [(tensor.dtype, tensor.sizes) for tensor in map(program.tensor, (*program.inputs, *program.outputs))]
     counts = (len(manifest.signature.input_names), len(manifest.signature.output_names))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from lowtide.errors import FormatError
 from lowtide.formats import pte
+from lowtide.formats.container import ALIGNMENT
+from lowtide.ir.memory import align
+from lowtide.ir.signature import Signature
 from lowtide.ir.types import TensorType
 from lowtide.runtime.delegate import BACKENDS, Delegate, Runner
 from lowtide.runtime.host_calls import CONVERSIONS, excerpt, open_conversion
+from lowtide.runtime.state import FILLED
 from lowtide.runtime.stock import open_stock
 
 
@@ -22,6 +26,28 @@ class _Step(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     last_reads: tuple[int, ...]  # no later step needs these
+
+
+def as_function(program: pte.StoredProgram, signature: Signature) -> pte.StoredProgram:
+    """The method with its state as further inputs and outputs, and without the calls that fill and overwrite it."""
+    places, calls = program.state, list(program.calls)
+    match calls:
+        case [pte.KernelCall(args=[mark, *_]), pte.Jump(count=count), *rest] if mark == places.get(FILLED):
+            calls = rest[count:]
+    updates: list[int] = []
+    for tensor in reversed(signature.written):
+        match calls and calls.pop():
+            case pte.KernelCall(pte.COPY, [place, update, _, _]) if place == places[tensor.name]:
+                updates.insert(0, update)
+            case _:
+                raise FormatError("the file is damaged: it does not update its state")
+    values = list(program.values)
+    start = align(program.arena_bytes, ALIGNMENT)
+    for index in places.values():
+        held = program.tensor(index)
+        values[index] = replace(held, offset=start + held.offset, data=None, state="")
+    inputs = (*program.inputs, *(places[tensor.name] for tensor in signature.state))
+    return pte.StoredProgram(values, inputs, (*program.outputs, *updates), calls, start + program.state_bytes)
 
 
 def _with_scalars(program: pte.StoredProgram, call: pte.Call) -> pte.Call:
@@ -34,10 +60,14 @@ def _with_scalars(program: pte.StoredProgram, call: pte.Call) -> pte.Call:
     return replace(call, args=args)
 
 
+def _is_conversion(call: pte.Call) -> TypeGuard[pte.KernelCall]:
+    return isinstance(call, pte.KernelCall) and call.operator in CONVERSIONS
+
+
 def _groups(calls: Sequence[pte.Call]) -> Iterator[list[pte.Call]]:
-    for is_kernel, run in itertools.groupby(calls, lambda call: isinstance(call, pte.KernelCall)):
+    for is_kernel, run in itertools.groupby(calls, lambda call: not isinstance(call, pte.DelegateCall)):
         members = list(run)
-        if is_kernel and any(isinstance(c, pte.KernelCall) and c.operator not in CONVERSIONS for c in members):
+        if is_kernel and not all(map(_is_conversion, members)):
             yield members
         else:
             yield from ([call] for call in members)
@@ -53,7 +83,7 @@ def _delegate(
 ) -> Delegate:
     types = tuple(TensorType(tensor.sizes, tensor.dtype) for tensor in map(program.tensor, call.args))
     inputs, outputs = types[:input_count], types[input_count:]
-    return Delegate(call.backend, memoryview(call.data), call.specs, inputs, outputs, threads, stand_in)
+    return Delegate(call.backend, call.payload, call.specs, inputs, outputs, threads, stand_in)
 
 
 def sole_delegate(
@@ -80,7 +110,7 @@ def _steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], thread
             run = _delegate(program, call, len(reads), threads, next(remaining_stand_ins, None)).open()
         elif isinstance(call, pte.DelegateCall) or not writes:
             raise FormatError("the file is damaged: it has a call that Lowtide does not write")
-        elif len(group) == 1 and call.operator in CONVERSIONS and writes == call.args[-1:] != call.args[:1]:
+        elif len(group) == 1 and _is_conversion(call) and writes == call.args[-1:] != call.args[:1]:
             run = open_conversion(program, call)
         else:
             writes = tuple(index for index in writes if last_use[index] > position)

@@ -43,17 +43,22 @@ class Listing:
         return f"pip install 'lowtide[{self.extra}]'"
 
 
+FLOAT_PRECISIONS = ("float", "bfloat16")  # those that are not quantized
 _ALL_PRECISIONS = ("float", "int8", "a16w8")
 _FLOAT_AND_INT8 = ("float", "int8")
+_PACKED = ("w8", "w4")
+_MOST_SUGGESTED = 3
 _TOSA = ("tosa_serializer",)
 _TOSA_MODEL = ("tosa_reference_model",)
 _STOCK = ("executorch",)
 _ETHOS_U_MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 
 TARGETS: dict[str, Listing] = {
-    "cpu": Listing("cpu", "machine code that Lowtide generates", _ALL_PRECISIONS),
+    "cpu": Listing("cpu", "machine code that Lowtide generates", (*_ALL_PRECISIONS, "bfloat16", *_PACKED)),
     "portable": Listing("portable", "the stock ExecuTorch runtime's own kernels", ("float",), "executorch", (), _STOCK),
-    "xnnpack": Listing("xnnpack", "XNNPACK in the stock ExecuTorch runtime", _FLOAT_AND_INT8, "executorch", (), _STOCK),
+    "xnnpack": Listing(
+        "xnnpack", "XNNPACK in the stock ExecuTorch runtime", (*_FLOAT_AND_INT8, *_PACKED), "executorch", (), _STOCK
+    ),
     "openvino": Listing("openvino", "Intel's OpenVINO", _FLOAT_AND_INT8, "openvino", ("openvino",), ("openvino",)),
     "tosa": Listing("tosa", "TOSA 1.0, run by Arm's reference model", _ALL_PRECISIONS, "tosa", _TOSA, _TOSA_MODEL),
     **{
@@ -90,7 +95,9 @@ def listing(name: str) -> Listing:
 def choose_precision(name: str, precision: str | None) -> str:
     offered = listing(name).precisions
     if precision not in (None, *offered):
-        raise LowtideError(f"target {name} has no precision {precision!r}: choose {' or '.join(offered)}")
+        others = [other for other, entry in TARGETS.items() if precision in entry.precisions]
+        elsewhere = f", or compile for {' or '.join(others[:_MOST_SUGGESTED])}" if others else ""
+        raise LowtideError(f"target {name} has no precision {precision!r}: choose {' or '.join(offered)}{elsewhere}")
     return precision or offered[0]
 
 

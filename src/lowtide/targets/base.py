@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lowtide.ir.graph import Graph, Node
+from lowtide.ir.graph import Graph, Kept, Node
+from lowtide.ir.pieces import Tail
 from lowtide.ir.rewrite import Rule
 from lowtide.ir.text import op_label
 from lowtide.passes.layout import Layout
@@ -27,13 +28,18 @@ class Payload:
     """One compiled partition."""
 
     backend: str  # the name that the ExecuTorch runtime looks up, such as "XnnpackBackend"
-    data: bytes | bytearray
+    data: bytes | bytearray | Graph | Tail  # the compiler encodes graphs, so that methods share their constants
     specs: Mapping[str, bytes] = field(default_factory=dict)  # compile specs
     named_data: Mapping[str, np.ndarray] = field(default_factory=dict)  # constants that the payload refers to by key
     constants: Sequence[Node] = ()  # constants that the call takes as arguments, between its inputs and its outputs
     estimates: Mapping[str, int] = field(default_factory=dict)  # such as "cycles" and "sram_bytes", for the report
     stand_in: bytes | None = None  # what a freshly compiled program runs where nothing here runs `data`; never saved
     takes_scalars: bool = True  # otherwise it is handed each scalar as a vector of one
+
+    @property
+    def size(self) -> int:
+        assert not isinstance(self.data, Graph)
+        return len(self.data)
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,9 @@ class Target:
 
     falls_back: bool = True
     """Whether a refused node may run as a stock kernel. Otherwise it is an error, and `emit` gets the whole graph."""
+
+    kept: Kept = field(default_factory=dict)
+    """ATen operators that it would rather have whole, by name. Each has a test of the call, as a foreign node."""
 
     note: str = ""
     """What the report should say about every program, such as that its results come from a stand-in."""

@@ -29,7 +29,7 @@ def _tensors(names: Sequence[str], nodes: Sequence[Node]) -> list[Data]:
             "scale": float(node.quant.scale) if node.quant else None,
             "zero_point": int(node.quant.zero_point) if node.quant else None,
         }
-        for name, node in zip(names, nodes, strict=True)
+        for name, node in zip(names, nodes, strict=False)  # the state comes last, and has no such name
     ]
 
 
@@ -85,7 +85,7 @@ def describe(
             {
                 "backend": payload.backend,
                 "operations": len(part.members),
-                "payload_bytes": len(payload.data) + sum(array.nbytes for array in payload.named_data.values()),
+                "payload_bytes": payload.size + sum(array.nbytes for array in payload.named_data.values()),
                 "estimates": _total_estimates([payload]),
             }
             for part, payload in zip(delegated, payloads, strict=True)

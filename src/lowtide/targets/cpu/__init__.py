@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from lowtide.ir import ops
 from lowtide.ir.graph import Graph, Node
-from lowtide.ir.serialize import encode_graph
 from lowtide.ir.types import FLOAT64
+from lowtide.passes.precision import weights_in_bfloat16
 from lowtide.passes.simplify import nest_concats
 from lowtide.quantize.options import Constraints
 from lowtide.runtime.delegate import CPU_BACKEND
@@ -25,14 +27,18 @@ def check(node: Node) -> Refusal | None:
     return None
 
 
-def prepare(graph: Graph) -> Graph:
+def prepare(precision: str, graph: Graph) -> Graph:
+    if precision == "bfloat16":
+        graph = weights_in_bfloat16(graph)
     return nest_concats(expand_row_rounding(graph))
 
 
 def emit(graph: Graph, number: int) -> Payload:
-    return Payload(CPU_BACKEND, encode_graph(graph))
+    return Payload(CPU_BACKEND, graph)
 
 
 def target(name: str, precision: str) -> Target:
     constraints = Constraints(fuses=True, rounds_rows=True)
-    return Target(name, check, emit, constraints=constraints, dynamic=True, falls_back=False, prepare=prepare)
+    return Target(
+        name, check, emit, constraints=constraints, dynamic=True, falls_back=False, prepare=partial(prepare, precision)
+    )

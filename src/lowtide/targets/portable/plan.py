@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from lowtide.formats import pte
 from lowtide.formats.container import Blob
 from lowtide.formats.pte_schema import SCALAR_TYPES
 from lowtide.ir.dims import Expression, Symbolic
-from lowtide.ir.graph import Node
+from lowtide.ir.graph import Graph, Node
 from lowtide.ir.memory import Lifetime, plan_memory
 from lowtide.ir.types import TensorType
 from lowtide.passes.partition import Partition
@@ -42,6 +43,10 @@ class OptionalTensors(tuple):
     """An argument of the schema type `Tensor?[]`."""
 
 
+def _is_planned(value: pte.Value) -> TypeGuard[pte.TensorValue]:
+    return isinstance(value, pte.TensorValue) and value.data is None and not value.state
+
+
 class Plan:
     def __init__(self) -> None:
         self.values: list[pte.Value] = []
@@ -66,6 +71,10 @@ class Plan:
         slot = self.slots[node] = self._tensor(node.type)
         self._inputs.append(slot)
         self._axes.update((dim, (slot, axis)) for axis, dim in enumerate(node.shape) if isinstance(dim, Symbolic))
+
+    def add_state(self, name: str, type: TensorType, offset: int, loaded: np.ndarray | None) -> Slot:
+        """A tensor in the state's arena. Loading the method gives it the values `loaded`, if there are any."""
+        return Slot(self._add(pte.TensorValue(type.dtype, type.sizes, offset=offset, data=loaded, state=name)), type)
 
     def slot(self, node: Node) -> Slot:
         if node not in self.slots:
@@ -123,16 +132,36 @@ class Plan:
         """Call an ATen kernel with one result."""
         return self.kernel(f"aten::{operator}", arguments, [out])[0]
 
+    def copy(self, source: Slot | Node, destination: Slot) -> None:
+        """Overwrite a tensor of a static shape. The source may be broadcast."""
+        self.calls.append(pte.KernelCall(pte.COPY, tuple(map(self._value, (destination, source, False, destination)))))
+
+    @contextmanager
+    def only_if(self, condition: Slot | bool) -> Iterator[None]:
+        """The calls inside are skipped unless the condition holds, so later ones cannot reuse what they work out."""
+        start, known = len(self.calls), (dict(self._sizes), dict(self._results))
+        yield
+        self.calls.insert(start, pte.Jump((self._value(condition),), len(self.calls) - start))
+        self._sizes, self._results = known
+
     def delegate(self, payload: Payload, reads: Sequence[Node], writes: Sequence[Node]) -> None:
         self.slots.update((node, self._tensor(node.type)) for node in writes)
         slots = [self.slot(node) for node in (*reads, *payload.constants, *writes)]
+        if not payload.takes_scalars:
+            slots = list(map(self._in_arena, slots))
         args = tuple(slot.index for slot in slots)
         specs = dict(payload.specs)
         if not payload.takes_scalars and not all(slot.type.rank for slot in slots):
             specs[pte.SCALARS_SPEC] = " ".join(map(str, args)).encode()
             args = tuple(map(self._as_vector, slots))
+        assert not isinstance(payload.data, Graph)
         self.calls.append(pte.DelegateCall(payload.backend, payload.data, specs, args))
         self.named_data.update(payload.named_data)
+
+    def _in_arena(self, slot: Slot) -> Slot:
+        """Only there can a vector share a scalar's place."""
+        stays = slot.type.rank or _is_planned(self.values[slot.index])
+        return slot if stays else self.call("view_copy.out", slot, (), out=slot.type)
 
     def _as_vector(self, slot: Slot) -> int:
         if slot.type.rank:
@@ -154,14 +183,12 @@ class Plan:
         for step, used in enumerate([input_indices, *(call.args for call in self.calls), output_indices]):
             for index in (self._aliases.get(index, index) for index in pte.with_members(self.values, used)):
                 spans[index] = (spans.get(index, (step,))[0], step)
-        planned = {
-            i: value for i in spans if isinstance(value := self.values[i], pte.TensorValue) and value.data is None
-        }
+        planned = {i: value for i in spans if _is_planned(value := self.values[i])}
         offsets, size = plan_memory([Lifetime(tensor.nbytes, *spans[index]) for index, tensor in planned.items()])
         places = dict(zip(planned, offsets, strict=True))
         places |= {alias: places[index] for alias, index in self._aliases.items()}
         values = [
-            replace(value, offset=places.get(index, 0)) if isinstance(value, pte.TensorValue) else value
+            replace(value, offset=places.get(index, 0)) if _is_planned(value) else value
             for index, value in enumerate(self.values)
         ]
         return pte.StoredProgram(values, input_indices, output_indices, self.calls, size + pte.SLACK, self.named_data)
