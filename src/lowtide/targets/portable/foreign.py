@@ -18,6 +18,7 @@ _ANY = (*FLOATS, *INTEGERS, BOOL)
 STOCK_KERNELS = {
     "aten._cdist_forward.default": StockKernel("_cdist_forward.out", FLOATS, FLOAT32),
     "aten._pdist_forward.default": StockKernel("_pdist_forward.out", FLOATS, FLOAT32),
+    "aten.grid_sampler_2d.default": StockKernel("grid_sampler_2d.out", FLOATS, FLOAT32),
     "aten.index_put.default": StockKernel("index_put.out", _ANY),
     "aten.masked_scatter.default": StockKernel("masked_scatter.out", _ANY),
     "aten.repeat_interleave.Tensor": StockKernel("repeat_interleave.Tensor_out", (INT64, INT32)),

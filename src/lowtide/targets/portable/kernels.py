@@ -15,6 +15,7 @@ from lowtide.ir.windows import Adaptive
 from lowtide.passes.pooling.geometry import active_windows, torch_arguments
 from lowtide.targets.portable.foreign import STOCK_KERNELS
 from lowtide.targets.portable.plan import OptionalTensors, Plan, Slot
+from lowtide.targets.portable.sampling import resize
 
 _PLAIN_UNARY = (
     "abs acos acosh asin asinh atan atanh ceil cos erf exp expm1 floor log log1p neg round rsqrt sigmoid sign sin sqrt "
@@ -267,6 +268,7 @@ KERNELS: dict[type[ops.Op], Callable[[Plan, Node, Any], Slot]] = {
     ops.Cumulate: _cumulate,
     ops.Pool: _pool,
     ops.PoolIndices: _pool,
+    ops.Resize: resize,
     ops.Conv: _conv,
     ops.MatMul: _matmul,
     ops.Reduce: _reduce,

@@ -9,10 +9,12 @@ from lowtide.ir.types import FLOAT64
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
 from lowtide.passes.precision import NARROW_FLOATS, in_float32
+from lowtide.passes.resampling import resize_by_taking, resize_line_as_image
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.portable import kernels
 from lowtide.targets.portable.division import check_division, from_floor_division, from_fmod
 from lowtide.targets.portable.foreign import STOCK_KERNELS
+from lowtide.targets.portable.sampling import check_resize
 
 _RUNTIME = "the stock runtime"
 POOLS = PoolLimits(
@@ -78,6 +80,8 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("the stock log_softmax takes no float64", "use float32")
         case ops.Softmax(masked=True):
             return Refusal("the stock softmax gives NaN for a wholly masked row", "call softmax yourself")
+        case ops.Resize():
+            return check_resize(node, node.op)
         case ops.Conv(windows) if len(windows) > 2:
             return Refusal("the stock convolution has at most 2 spatial axes", "use 2-d convolutions")
         case ops.Conv(windows) if any(window.pad[0] != window.pad[1] for window in windows):
@@ -104,11 +108,13 @@ RULES = (
     decompose.normalize_by_parts,
     decompose.linear_as_matmul,
     decompose.conv3d_as_2d,
+    resize_line_as_image,
     decompose.resize_by_axis,
     decompose.cumulation_by_doubling,
     decompose.stable_by_two_sorts,
     decompose.fourier_as_products,
     decompose.roi_align_by_lookups,
+    resize_by_taking,
     pad_before_convolution,
     from_floor_division,
     from_fmod,
