@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowtide.errors import VendorError
-from lowtide.targets import TARGETS, choose_precision, listing
+from lowtide.targets import FLOAT_PRECISIONS, TARGETS, choose_precision, listing
 
 if TYPE_CHECKING:
     from lowtide.testing.tester import Tester
 
 # An Ethos-U's other sizes differ only in speed.
 _ETHOS_U_SAMPLES = ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
+# These change only how a layer's weights are stored, so on most operators they would repeat the float flow.
+_WEIGHT_PRECISIONS = ("bfloat16", "w8", "w4")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Flow:
 
     @property
     def quantize(self) -> bool:
-        return self.precision != "float"
+        return self.precision not in FLOAT_PRECISIONS
 
     @property
     def is_delegated(self) -> bool:
@@ -53,10 +55,11 @@ class Flow:
 
 
 def installed_flows() -> list[Flow]:
-    """Every precision of every target that compiles and runs here, with one size of each Ethos-U."""
+    """Every target that compiles and runs here, in float and in integers, with one size of each Ethos-U."""
     return [
         Flow(name, precision)
         for name, entry in TARGETS.items()
         if (name in _ETHOS_U_SAMPLES or not name.startswith("ethos-u")) and entry.is_installed
         for precision in entry.precisions
+        if precision not in _WEIGHT_PRECISIONS
     ]

@@ -64,8 +64,15 @@ class Judge:
             elif is_calibration and _is_lost(ideal[i], exact[i], steps[i]):
                 yield f"{name}: quantizing has lost it: {Comparison(ideal[i], exact[i], 0).statistics()}"
 
+    @property
+    def _rounds_weights(self) -> bool:
+        has_weights = any(isinstance(node.op, ops.Conv | ops.Linear | ops.Take) for node in self.subject.original.nodes)
+        return has_weights and self.subject.precision == "bfloat16"
+
     def _compared(self, actual: np.ndarray, exact: np.ndarray, ideal: np.ndarray, step: float) -> Comparison:
         allowed = self.tolerance.allowed(exact, step)
+        if self._rounds_weights and self.tolerance.atol is None and exact.dtype in FLOATS:
+            allowed = allowed + ROUNDING["bfloat16"] * largest(exact)
         if self.reference == "float" and exact.dtype in FLOATS:  # indices follow the ties that quantizing makes
             # An infinity has no integer form, and saturates.
             return Comparison(actual, np.where(np.isinf(exact.astype(np.float32)), ideal, exact), allowed)

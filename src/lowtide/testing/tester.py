@@ -17,7 +17,7 @@ from lowtide.frontend import import_program
 from lowtide.program import Program
 from lowtide.quantize import Quantization
 from lowtide.runtime.model import Model, read_file
-from lowtide.targets import get_target
+from lowtide.targets import FLOAT_PRECISIONS, get_target
 from lowtide.targets.placement import place
 from lowtide.testing import operators
 from lowtide.testing.flows import Flow
@@ -90,8 +90,8 @@ class Tester:
     def quantize(self, calibration: Iterable[Any] | None = None, quantization: Quantization | None = None) -> Self:
         """To int8, unless the tester has a precision. With a quantized flow, `export` does this by itself."""
         with self._entering("quantize"):
-            if self.precision == "float":
-                raise HarnessError("this tester's precision is float, so it cannot quantize")
+            if self.precision in FLOAT_PRECISIONS:
+                raise HarnessError(f"this tester's precision is {self.precision}, so it cannot quantize")
             self.precision = self.precision or "int8"
             self.calibration = self.calibration if calibration is None else calibration
             self.quantization = quantization or self.quantization

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from lowtide.errors import HarnessError
+from lowtide.targets import FLOAT_PRECISIONS
 from lowtide.testing import tester
 from lowtide.testing.executorch.arguments import refuse, refuse_unknown
 from lowtide.testing.executorch.common import CompileSpec
@@ -28,7 +29,7 @@ class _Preset(tester.Tester):
     def quantize(self, quantize_stage: Quantize | None = None) -> Self:  # type: ignore[override]
         refuse(quantize_stage=not isinstance(quantize_stage, Quantize | None))
         stage = quantize_stage or Quantize()
-        if self.precision != "float":
+        if self.precision not in FLOAT_PRECISIONS:
             self.precision = stage.config.precision or self.precision
         return super().quantize(stage.calibration_samples, stage.config.options)
 
