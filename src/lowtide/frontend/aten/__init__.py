@@ -20,7 +20,10 @@ from lowtide.frontend.aten import (  # noqa: F401
     transposed,
     updates,
     windows,
+    spectra,
+    complex_arithmetic,
 )  # fmt: skip
+from lowtide.frontend.aten.complex_table import has_complex, with_complex_importer
 from lowtide.frontend.aten.table import IMPORTERS, Declined, Operator, TrainingMode, describe, imports
 
-__all__ = ["IMPORTERS", "Declined", "Operator", "TrainingMode", "describe", "imports"]
+__all__ = ["IMPORTERS", "Declined", "Operator", "TrainingMode", "describe", "has_complex", "imports", "with_complex_importer"]

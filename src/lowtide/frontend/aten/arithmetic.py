@@ -97,6 +97,18 @@ def square(x: Node) -> Node:
     return binary("mul", x, x)
 
 
+def magnitude_of(a: Node, b: Node) -> Node:
+    """The larger magnitude, held to where dividing by it is safe."""
+    limits = np.finfo(FLOAT32)
+    return build.clamp(binary("maximum", build.unary("abs", a), build.unary("abs", b)), limits.tiny, limits.max)
+
+
+@imports("hypot")
+def hypot(a: Node, b: Node) -> Node:
+    scale = magnitude_of(a, b)
+    return binary("mul", build.unary("sqrt", add(square(div(a, scale)), square(div(b, scale)))), scale)
+
+
 @imports("pow")
 def power(base: Value, exponent: Value) -> Node:
     x, y = promote(base, exponent)

@@ -49,6 +49,10 @@ _IGNORED = (
 )  # fmt: skip
 
 
+def operator_key(name: str) -> str:
+    return name.replace("::", ".") if "::" in name else f"aten.{name}"
+
+
 def imports(*names: str, stepwise: bool = False) -> Callable[[Function], Function]:
     """Register an importer for `name`, `name.overload` or `namespace::name`. The default namespace is `aten`.
 
@@ -58,7 +62,7 @@ def imports(*names: str, stepwise: bool = False) -> Callable[[Function], Functio
     def register(function: Function) -> Function:
         importer = Importer(function, "result" in inspect.signature(function).parameters, stepwise)
         for name in names:
-            IMPORTERS[name.replace("::", ".") if "::" in name else f"aten.{name}"] = importer
+            IMPORTERS[operator_key(name)] = importer
         return function
 
     return register
