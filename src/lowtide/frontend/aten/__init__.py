@@ -5,6 +5,7 @@ from lowtide.frontend.aten import (  # noqa: F401
     arithmetic,
     bags,
     boxes,
+    complex_arithmetic,
     convolution,
     creation,
     indexing,
@@ -17,13 +18,14 @@ from lowtide.frontend.aten import (  # noqa: F401
     resizing,
     selection,
     sequences,
+    spectra,
     transposed,
     updates,
     windows,
-    spectra,
-    complex_arithmetic,
 )  # fmt: skip
 from lowtide.frontend.aten.complex_table import has_complex, with_complex_importer
 from lowtide.frontend.aten.table import IMPORTERS, Declined, Operator, TrainingMode, describe, imports
 
-__all__ = ["IMPORTERS", "Declined", "Operator", "TrainingMode", "describe", "has_complex", "imports", "with_complex_importer"]
+__all__ = [
+    "IMPORTERS", "Declined", "Operator", "TrainingMode", "describe", "has_complex", "imports", "with_complex_importer",
+]  # fmt: skip

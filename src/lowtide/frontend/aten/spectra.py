@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import binary, square
-from lowtide.frontend.aten.complex_arithmetic import conj, div, mul
+from lowtide.frontend.aten.complex_arithmetic import conj, mul
 from lowtide.frontend.aten.complex_table import Complex, imports_complex, parts_of
-from lowtide.frontend.aten.movement import pad, transpose
-from lowtide.frontend.aten.operands import fixed, floating, moved_axis, with_axis, without_axes
+from lowtide.frontend.aten.movement import pad, select, transpose
+from lowtide.frontend.aten.operands import fixed, floating, moved_axis, with_axis
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.aten.windows import overlap_add, resized, windows
 from lowtide.ir import Node, TensorType, build, ops
@@ -38,7 +37,7 @@ def _along(kind: Kind, x: Signal, axis: int, length: int) -> Signal:
     last, points = parts[0].rank - 1, length // 2 + 1 if kind == "to_real" else length
     rows = build.concat([with_axis(moved_axis(resized(part, axis, points), axis, last), last) for part in parts], last)
     result = build.apply(ops.Fourier(kind, length), rows)
-    planes = [without_axes(build.slice_axis(result, last, at, 1), [last]) for at in range(1 if kind == "to_real" else 2)]
+    planes = [select(result, last, at) for at in range(1 if kind == "to_real" else 2)]
     real, *imag = (moved_axis(plane, last, axis) for plane in planes)
     return Complex.of(real, *imag) if imag else real
 
