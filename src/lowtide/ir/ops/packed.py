@@ -67,7 +67,7 @@ class PackedLinear(Packed, name="packed_linear"):
         rows, biases = rest[0].shape[0], rest[self.parts :]
         self.require(x.dtype == FLOAT32 and x.shape[-1:] == (self.depth,), "rows of {} do not suit {}", self.depth, x)
         self.require(biases in ((), (TensorType((rows,), FLOAT32),)), "the bias does not suit {} outputs", rows)
-        nests = not self.rounding or self.block == self.depth or self.block % self.rounding == 0
+        nests = self.rounding in (0, self.depth) or self.block == self.depth or self.block % self.rounding == 0
         is_even = self.rounding == self.depth or self.rounding % BLOCK_UNIT == 0
         valid = 0 <= self.rounding <= self.depth and is_even and nests
         self.require(valid, "rounding by {} does not suit blocks of {}", self.rounding, self.block)
