@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.ir import Graph, Node, Sliding, build, ops
 from lowtide.ir.evaluate import evaluate_node
+from lowtide.ir.fourier import fourier_as_products
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT32
@@ -116,6 +117,7 @@ def pool_without_windows(node: Node) -> Node | None:
 
 def reduce_to_kernels(graph: Graph) -> Graph:
     rules = [
+        fourier_as_products,
         separate_computed_bias,
         fold_without_data,
         channels_first_conv,

@@ -15,10 +15,12 @@ from lowtide.kernels.processor import Processor
 
 # Roughly how many instructions a function takes, where that is more than a few.
 _INSTRUCTIONS = dict.fromkeys(
-    ["sigmoid", "tanh", "silu", "gelu_tanh", "mish", "exp", "expm1", "elu", "log", "log1p"], 20
+    ["sigmoid", "tanh", "silu", "gelu_tanh", "mish", "exp", "expm1", "elu", "log", "log1p", "sin", "cos"], 20
 )
-_INSTRUCTIONS |= dict.fromkeys(["gelu", "erf", "softplus", "pow"], 40)
-_INSTRUCTIONS |= dict.fromkeys(["sin", "cos", "floor_div", "remainder", "trunc_div", "fmod"], 300)
+_INSTRUCTIONS |= dict.fromkeys(
+    ["gelu", "erf", "softplus", "pow", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"], 40
+)
+_INSTRUCTIONS |= dict.fromkeys(["floor_div", "remainder", "trunc_div", "fmod"], 300)
 _QUANTIZED_VIEW = 5  # instructions that load or store a vector of it
 
 
