@@ -23,8 +23,15 @@ from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.model import read_cpu_payload
+from lowtide.targets import FLOAT_PRECISIONS
+from lowtide.verification.compare import ROUNDING
 
-NETWORK_SUITES = {"networks": workloads.TUNED, "others": workloads.OTHERS, "beyond": workloads.BEYOND_CONVOLUTIONS}
+NETWORK_SUITES = {
+    "networks": workloads.TUNED,
+    "unseen": workloads.UNSEEN,
+    "others": workloads.OTHERS,
+    "beyond": workloads.BEYOND_CONVOLUTIONS,
+}
 
 
 def _workloads(names: list[str], batch: int, size: int | None, seed: int) -> Iterator[workloads.Workload]:
@@ -39,8 +46,10 @@ def _workloads(names: list[str], batch: int, size: int | None, seed: int) -> Ite
 
 def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: bool) -> dict[str, peers.Engine]:
     model, inputs = workload.built
-    calibration = [inputs] if precision == "int8" else None
-    file = lowtide.compile(workload.exported, precision=precision, calibration=calibration).to_bytes()
+    # Random weights may leave a network too sensitive to quantize well, which does not matter to its speed.
+    quantizing = {"calibration": [inputs], "quantization": lowtide.Quantization(min_snr=None)}
+    options = {} if precision in FLOAT_PRECISIONS else quantizing
+    file = lowtide.compile(workload.exported, precision=precision, **options).to_bytes()
     engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
     if avx2:
         engines["Lowtide AVX2"] = partial(
@@ -48,16 +57,17 @@ def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: b
         )
     with torch.no_grad():
         expected = tree_leaves(model(*inputs))[0].numpy()
-    for engine in engines.values() if precision == "float" else []:
-        np.testing.assert_allclose(tree_leaves(engine())[0], expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+    for engine in engines.values() if precision in FLOAT_PRECISIONS else []:
+        allowed = ROUNDING["float32" if precision == "float" else precision] * np.abs(expected).max()
+        np.testing.assert_allclose(tree_leaves(engine())[0], expected, rtol=0, atol=allowed)
     return engines
 
 
-def _peers(workload: workloads.Workload, precision: str, threads: int) -> dict[str, peers.Engine]:
+def _peers(workload: workloads.Workload, names: list[str], precision: str, threads: int) -> dict[str, peers.Engine]:
     engines = {}
-    for name, make in peers.PEERS[precision].items():
+    for name in names:
         try:
-            engine = make(workload, precision, threads)
+            engine = peers.PEERS[precision][name](workload, precision, threads)
             engine()
             engines[name] = engine
         except Exception as error:
@@ -67,9 +77,10 @@ def _peers(workload: workloads.Workload, precision: str, threads: int) -> dict[s
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="pools, random-pools, networks, others, beyond, or a network's name")
+        list[str] | None, typer.Argument(help="pools, random-pools, networks, unseen, others, beyond, or a network")
     ] = None,
-    precision: Literal["float", "int8"] = "float",
+    precision: Literal["float", "bfloat16", "int8", "a16w8"] = "float",
+    without: Annotated[list[str] | None, typer.Option(help="A peer to leave out. Repeatable.")] = None,
     threads: int = available_cores(),
     batch: int = 1,
     size: int | None = None,
@@ -81,16 +92,17 @@ def main(
     """Print a table of milliseconds, and how many times faster Lowtide is than the best peer."""
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    columns = ["Lowtide", *["Lowtide AVX2"] * avx2, *peers.PEERS[precision]]
+    rivals = [name for name in peers.PEERS[precision] if name not in (without or [])]
+    columns = ["Lowtide", *["Lowtide AVX2"] * avx2, *rivals]
     print(f"| Workload | {' | '.join(columns)} | Speed-up |\n|---|{'--:|' * (len(columns) + 1)}")
     results, ratios = {}, []
     for workload in _workloads(names or ["networks"], batch, size, seed):
-        others = _peers(workload, precision, threads)
+        others = _peers(workload, rivals, precision, threads)
         engines = _lowtide(workload, precision, threads, avx2) | others
         times = results[workload.name] = (
             alternate(engines, rounds, 0.04 if " on " in workload.name else 0.15) if rounds else {}
         )
-        if times:
+        if times and others:
             ratios.append(min(times[name] for name in others) / times["Lowtide"])
             cells = [f"{times[name] * 1e3:.3g}" if name in times else "fails" for name in columns]
             print(f"| {workload.name} | {' | '.join(cells)} | {ratios[-1]:.2f} |", flush=True)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import lowtide
 from benchmarks.executorch_export import export_with_executorch
 from benchmarks.workloads import Workload
 
@@ -90,8 +91,11 @@ def openvino(workload: Workload, precision: str, threads: int) -> Engine:
             converted = nncf.quantize(converted, nncf.Dataset([arrays(workload)]), subset_size=1)
         ov.save_model(converted, path, compress_to_fp16=False)
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    compiled = ov.Core().compile_model(_converted(workload, f".{precision}.xml", convert), "CPU", settings)
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if precision == "float":  # as it comes, it takes bfloat16 where the processor has it
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    file = _converted(workload, ".int8.xml" if precision == "int8" else ".float.xml", convert)
+    compiled = ov.Core().compile_model(file, "CPU", settings)
     return partial(compiled.create_infer_request().infer, arrays(workload), share_inputs=True)
 
 
@@ -102,7 +106,13 @@ def eager(workload: Workload, precision: str, threads: int) -> Engine:
     return partial(model, *inputs)
 
 
+def lowtide_in_float(workload: Workload, precision: str, threads: int) -> Engine:
+    return partial(lowtide.load(lowtide.compile(workload.exported).to_bytes(), threads), *arrays(workload))
+
+
 PEERS = {
     "float": {"ExecuTorch": executorch, "ONNX Runtime": onnxruntime, "OpenVINO": openvino, "PyTorch": eager},
     "int8": {"ExecuTorch": executorch, "OpenVINO": openvino},
+    "bfloat16": {"OpenVINO": openvino},
+    "a16w8": {"Lowtide float32": lowtide_in_float},
 }

@@ -19,6 +19,12 @@ OTHERS = (
     "regnet_y_400mf", "resnext50_32x4d", "shufflenet_v2_x1_0", "vgg11", "timm:ghostnet_100", "timm:hrnet_w18_small",
     "timm:repvgg_a0", "timm:xception41",
 )  # fmt: skip
+# No cost or kernel was tuned on these, or looked at in a profile of one.
+UNSEEN = (
+    "resnet34", "mnasnet1_0", "regnet_y_800mf", "shufflenet_v2_x1_5", "squeezenet1_0", "timm:cs3darknet_focus_s",
+    "timm:dla34", "timm:efficientnet_lite0", "timm:ese_vovnet19b_dw", "timm:lcnet_100", "timm:mobilenetv4_conv_small",
+    "timm:resnet26d", "timm:levit_128s", "timm:pit_ti_224", "timm:pvt_v2_b0", "timm:vit_small_patch32_224",
+)  # fmt: skip
 BEYOND_CONVOLUTIONS = (
     "convnext_tiny", "swin_t", "maxvit_t", *networks.PRETRAINED, *networks.VIDEO, *networks.SEGMENTATION, "audio",
 )  # fmt: skip
