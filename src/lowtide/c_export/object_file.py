@@ -58,6 +58,7 @@ def _source(graph: Graph, name: str, generated: Generated) -> str:
 
 def object_file(graph: Graph, name: str, processor: Processor) -> tuple[bytearray, int]:
     """The object, and the bytes of workspace that it needs."""
+    processor = processor.without_matrix_unit()  # the program would have to ask the system for it
     generated = generate(graph, processor, threads=1)
     code = bytearray(compile_object(_source(graph, name, generated), processor))
     starts = {symbol: code.index(_marker(symbol)) for symbol in _REGIONS.values()}

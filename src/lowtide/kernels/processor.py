@@ -60,6 +60,9 @@ class Processor:
         kept = frozenset(feature for feature in self.features if not feature.startswith(prefixes))
         return Processor(self.triple, self.isa.baseline, kept)
 
+    def without_matrix_unit(self) -> Processor:
+        return replace(self, features=self.features - self.isa.matrix_unit)
+
     def __str__(self) -> str:
         return f"{self.cpu} ({self.isa.name})"
 

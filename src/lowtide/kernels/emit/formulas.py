@@ -59,7 +59,10 @@ def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaVa
             check_divisors(kernel, inputs[1], site.count)
         previous, result = node, _apply(node, inputs)
     assert result is not None
-    kernel.put(formula.output, site, result)
+    if formula.rounds_for_products and (halves := kernel.processor.isa.to_bfloat16(result)) is not None:
+        kernel.put_stored(formula.output, site, halves)
+    else:
+        kernel.put(formula.output, site, result)
 
 
 def _may_divide_by_zero(node: Node) -> bool:

@@ -10,7 +10,7 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit.formulas import store_result, store_steps
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
-from lowtide.kernels.machine.microkernel import Microkernel
+from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import CACHE_LINE
 from lowtide.kernels.place.views import merge_axes
 from lowtide.kernels.plan.packing import Matrices
@@ -19,11 +19,6 @@ from lowtide.kernels.ssa.lanes import fold_tree
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
-_NEGATIVE_ZERO = -(1 << 31)
-
-
-def _add_unless_gap(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
-    return right.bitcast("i32").equals(_NEGATIVE_ZERO).select(total, left.fma(right, total))
 
 
 class _Driver:
@@ -100,28 +95,36 @@ class _Driver:
 
         bounds = [self._live_taps(depth, first) for depth in range(len(self.loops) - 1)]
         rows = [kernel.pointer(self.left, start) for start in starts]
-        sums = partial(self._sum, rows, bounds, batch, column, slot, turn, counts)
+        initial = [kernel.constant(0, self.microkernel.sum_element, kernel.lanes)] * len(counts)
+        if start := self.packed and self.packed.initial:
+            initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
+        sums = partial(self._sum, rows, bounds, batch, column, slot, turn, counts, initial)
         totals = sums(self.microkernel)
         if isinstance(product.right, Matrices) and product.right.has_gaps:
+            assert isinstance(totals, list)
             # A gap times a NaN or an infinity is NaN, in a group that the value does not belong to.
             with kernel.when(fold_tree(totals, SsaValue.__add__).is_nan().any(), totals, rarely=True):
-                totals[:] = sums(replace(self.microkernel, instruction=_add_unless_gap))
+                totals[:] = sums(replace(self.microkernel, skips_gaps=True))
 
         def finish(row: Index, vectors: Sequence[SsaValue]) -> None:
             for vector, total in enumerate(vectors):
                 self._store(site(row, vector), total, slot + vector * kernel.lanes)
 
-        if product.formula.cost <= _INLINE_EPILOGUE:
+        if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE:
             for row in range(self.tile.rows):
                 finish(row, totals[row * len(counts) : (row + 1) * len(counts)])
             return
         size = 4 * kernel.lanes
-        spill = kernel.stack(size * len(totals))
-        for index, total in enumerate(totals):
-            kernel.store(kernel.address(spill, index, size), total)
+        if isinstance(totals, list):
+            spill, element, lacks_initial = kernel.stack(size * len(totals)), totals[0].element, False
+            for index, total in enumerate(totals):
+                kernel.store(kernel.address(spill, index, size), total)
+        else:
+            spill, element, lacks_initial = totals, self.microkernel.sum_element, bool(start)
         for line in kernel.loop(0, self.tile.rows):
             places = [kernel.address(spill, line * len(counts) + vector, size) for vector in range(len(counts))]
-            finish(line, [kernel.load(place, totals[0].element, kernel.lanes) for place in places])
+            vectors = [kernel.load(place, element, kernel.lanes) for place in places]
+            finish(line, list(map(SsaValue.__add__, vectors, initial)) if lacks_initial else vectors)
 
     def _store(self, site: VectorSite, total: SsaValue, slot: Index) -> None:
         if self.packed and self.packed.affine:
@@ -141,31 +144,29 @@ class _Driver:
         slot: Index,
         turn: Index,
         counts: list[int],
+        initial: list[SsaValue],
         microkernel: Microkernel,
-    ) -> list[SsaValue]:
+    ) -> Sums:
         """A tile's sums, row by row. `slot` is its first column among the packed ones; `counts` has each vector's."""
         kernel, right = self.kernel, self.right
         vector_bytes = kernel.lanes * microkernel.depth * right.dtype.itemsize
-        initial = [kernel.constant(0, microkernel.sum_element, kernel.lanes)] * len(counts)
         if self.packed:
             panel = kernel.pointer(right, slot * (self.steps * microkernel.depth))
-            step_bytes, counts = len(counts) * vector_bytes, [kernel.lanes] * len(counts)
-            if start := self.packed.initial:
-                initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
+            step_bytes = len(counts) * vector_bytes
         else:
             panel = kernel.pointer(right, offset_of(right, {tuple(range(right.rank - 2)): batch}) + column)
             step_bytes = right.strides[-2] * right.dtype.itemsize
         ahead, lines = self._prefetch_plan(panel, step_bytes, turn)
-        totals = initial * len(rows)
+        state = microkernel.start(kernel, initial, len(rows))
 
-        def accumulate(shift: Index, step: Index, group: int) -> None:
+        def read_right(place: SsaValue, count: int) -> SsaValue:
+            return microkernel.read_right(kernel, place) if self.packed else kernel.read_run(place, "float", count)
+
+        def accumulate(totals: list[SsaValue], shift: Index, step: Index, group: int) -> None:
             places = [kernel.address(row, shift, self.left.dtype.itemsize) for row in rows]
             for term in range(group):
                 base = kernel.address(panel, step + term, step_bytes)
-                rights = [
-                    kernel.read_run(kernel.address(base, at * vector_bytes), microkernel.term_element, lanes)
-                    for at, lanes in enumerate(counts)
-                ]
+                rights = [read_right(kernel.address(base, at * vector_bytes), count) for at, count in enumerate(counts)]
                 for line in range(lines):
                     kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, CACHE_LINE))
                 microkernel.accumulate(kernel, totals, places, rights, term, group)
@@ -173,18 +174,18 @@ class _Driver:
         def descend(depth: int, shift: Index, step: Index) -> None:
             run = self.loops[depth]
             if depth < len(self.loops) - 1:
-                for index in kernel.loop(*bounds[depth], 1, totals):
+                for index in kernel.loop(*bounds[depth], 1, state):
                     descend(depth + 1, shift + index * run.stride, step * run.length + index)
                 return
-            at_once = microkernel.steps_at_once(consecutive=run.stride == microkernel.depth)
-            for index, group in kernel.tiles(run.length, at_once, state=totals):
+            consecutive = run.stride == microkernel.depth
+            for index, group, totals in microkernel.turns(kernel, run.length, state, consecutive=consecutive):
                 if self.left_pace:
                     following = kernel.address(rows[-1], shift * self.left.dtype.itemsize + self.row_bytes)
                     kernel.prefetch(kernel.address(following, index, self.left_pace))
-                accumulate(shift + index * run.stride, step * run.length + index, group)
+                accumulate(totals, shift + index * run.stride, step * run.length + index, group)
 
         descend(0, 0, 0)
-        return totals
+        return microkernel.finish(kernel, state, len(rows), len(counts))
 
     def _prefetch_plan(self, panel: SsaValue, step_bytes: int, turn: Index) -> tuple[SsaValue, int]:
         """Where to prefetch from, and how many lines a step. The tiles that share a panel share fetching the next."""
@@ -199,4 +200,5 @@ class _Driver:
 
 
 def emit_product(kernel: Kernel, plan: ProductPlan) -> None:
-    _Driver(kernel, plan).emit()
+    with plan.microkernel.set_up(kernel):
+        _Driver(kernel, plan).emit()

@@ -12,6 +12,7 @@ from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
 from lowtide.kernels.emit.products import emit_product
 from lowtide.kernels.emit.reductions import emit_arg_reduce, emit_reduce
 from lowtide.kernels.emit.rows import emit_normalize, emit_scatter, emit_softmax
+from lowtide.kernels.emit.unfolding import emit_unfold
 from lowtide.kernels.emit.unfused import UNFUSED_EMITTERS
 from lowtide.kernels.emit.winograd.inputs import emit_input_transform
 from lowtide.kernels.emit.winograd.live import emit_live
@@ -24,6 +25,7 @@ from lowtide.kernels.plan.products import ProductPlan
 from lowtide.kernels.plan.reductions import ArgReducePlan, ReducePlan
 from lowtide.kernels.plan.rows import NormalizePlan, ScatterPlan, SoftmaxPlan
 from lowtide.kernels.plan.stage import Stage
+from lowtide.kernels.plan.unfolding import UnfoldPlan
 from lowtide.kernels.plan.winograd.stages import InputTransformPlan, LivePlan, OutputTransformPlan
 from lowtide.kernels.processor import Processor
 
@@ -42,6 +44,7 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ReducePlan: emit_reduce,
     ScatterPlan: emit_scatter,
     SoftmaxPlan: emit_softmax,
+    UnfoldPlan: emit_unfold,
     **UNFUSED_EMITTERS,
 }
 

@@ -21,6 +21,8 @@ class InstructionSet:
     # The processors that can be named, by the features that they share. The first is the default.
     named: ClassVar[dict[str, str]]
     abi_features: ClassVar[tuple[str, ...]] = ()
+    # The features of a unit with registers of its own, which a process may use only once it has asked the system.
+    matrix_unit: ClassVar[frozenset[str]] = frozenset()
 
     name: str
     lanes: int  # float32 values in a vector register

@@ -87,6 +87,7 @@ class X86(InstructionSet):
         f"{_ICE_LAKE} avx512bf16": "sapphirerapids emeraldrapids graniterapids znver4 znver5",
         "sse4.2": "x86-64-v2 goldmont tremont",
     }
+    matrix_unit = frozenset(AMX.split())
 
     def __init__(self, features: frozenset[str]) -> None:
         super().__init__(features)
@@ -105,7 +106,7 @@ class X86(InstructionSet):
         import llvmlite.binding as llvm
 
         features = x86_features({name for name, present in llvm.get_host_cpu_features().items() if present})
-        return features if "amx-tile" in features and request_tiles(triple) else features.difference(AMX.split())
+        return features if "amx-tile" in features and request_tiles(triple) else features - X86.matrix_unit
 
     def model(self, cpu: str) -> MachineModel:
         return MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from lowtide.ir import Graph, Node, TensorType, ops
+from lowtide.ir import Graph, Node, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import INT8, UINT8
+from lowtide.ir.types import BFLOAT16, INT8, UINT8
 from lowtide.kernels.abi import Region
 from lowtide.kernels.place.views import View, dense, weights
 from lowtide.kernels.processor import Processor
@@ -30,10 +30,10 @@ def concat_parts(node: Node, whole: View) -> list[View]:
 
 
 class Placer:
-    """Gives each node its view. `results` are those of the graph's outputs."""
+    """Gives each node its view. `results` are those of the graph's outputs. The `rounded` are stored in bfloat16."""
 
-    def __init__(self, graph: Graph, processor: Processor) -> None:
-        self.graph, self.processor = graph, processor
+    def __init__(self, graph: Graph, processor: Processor, rounded: Container[Node]) -> None:
+        self.graph, self.processor, self.rounded = graph, processor, rounded
         arguments = [
             dense(node.type.sizes, node.dtype, node.quant, region=Region.ARGUMENTS + index)
             for index, node in enumerate((*graph.inputs, *graph.outputs))
@@ -57,12 +57,12 @@ class Placer:
             self.views[node] = view.transposed(ops.inverse(order))
         return self.views[node]
 
-    def scratch(self, type: TensorType, order: Sequence[int] | None) -> View:
+    def scratch(self, node: Node, order: Sequence[int] | None) -> View:
         """Room in the arena. Quantized bytes are unsigned there if the dot product wants them so."""
-        quant = type.quant
+        quant, dtype = node.quant, BFLOAT16 if node in self.rounded else node.dtype
         if quant and quant.dtype == INT8 and self.processor.isa.integer_microkernel.left == UINT8:
             quant = replace(quant, dtype=UINT8, zero_point=quant.zero_point + 128)
-        return dense(type.sizes, quant.dtype if quant else type.dtype, quant, order)
+        return dense(node.type.sizes, quant.dtype if quant else dtype, quant, order)
 
     def allocate(self, node: Node, order: Sequence[int], *, any_layout: bool = False, depth: int = 0) -> View:
         """Give a node its view, with the innermost axis of `order` contiguous unless `any_layout` will do."""
@@ -70,7 +70,7 @@ class Placer:
             home = self._home(node, order, depth)
             innermost = [axis for axis in order if node.shape[axis] != 1][-1:]
             suits = home and (any_layout or all(map(home.is_contiguous_along, innermost)))
-            self.views[node] = home if home and suits else self.scratch(node.type, order)
+            self.views[node] = home if home and suits else self.scratch(node, order)
         return self.views[node]
 
     def _home(self, node: Node, order: Sequence[int], depth: int) -> View | None:
@@ -78,7 +78,7 @@ class Placer:
         if node in self._outputs:
             return self._outputs[node]
         for user in self.graph.users[node] if depth < _MAX_DEPTH else []:
-            if user.quant != node.quant:
+            if user.quant != node.quant or (user in self.rounded) != (node in self.rounded):
                 continue
             match user.op:
                 case ops.Concat():
@@ -92,7 +92,7 @@ class Placer:
                 case ops.Transpose(moved) if len(self.graph.users[node]) == 1:
                     home = self._home(user, [moved.index(axis) for axis in order], depth + 1)
                     if home is None and any(isinstance(it.op, ops.Reshape) for it in self.graph.users[user]):
-                        home = self.scratch(user.type, None)
+                        home = self.scratch(user, None)
                     return home and home.transposed(ops.inverse(moved))
         return None
 

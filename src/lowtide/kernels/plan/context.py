@@ -10,6 +10,7 @@ from lowtide.ir.types import DType
 from lowtide.kernels.place.fusion import Group
 from lowtide.kernels.place.placer import Placer, same_place
 from lowtide.kernels.place.views import View, dense
+from lowtide.kernels.plan.arithmetic import read_in_bfloat16
 from lowtide.kernels.plan.formula import Formula, Lookup, scalar_of
 from lowtide.kernels.plan.maps import map_stage
 from lowtide.kernels.plan.stage import Stage
@@ -18,7 +19,7 @@ from lowtide.kernels.processor import Processor
 
 class Context(Placer):
     def __init__(self, graph: Graph, processor: Processor) -> None:
-        super().__init__(graph, processor)
+        super().__init__(graph, processor, read_in_bfloat16(graph, processor))
         self.stages: list[Stage] = []
         self.origin = Origin()
         self._copies: dict[tuple[object, ...], View] = {}

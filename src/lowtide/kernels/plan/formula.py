@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.ir import Node, ops
 from lowtide.ir.evaluate import real_values
+from lowtide.ir.types import BFLOAT16
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.stage import Access, in_step
 from lowtide.kernels.processor import Processor
@@ -101,6 +102,12 @@ class Formula:
             floor, ceiling = map(int, quant.quantize(np.array([node.op.low, node.op.high])))
             low, high = min(max(low, floor), ceiling), min(max(high, floor), ceiling)
         return low, high
+
+    @cached_property
+    def rounds_for_products(self) -> bool:
+        """Whether it stores float32 values in bfloat16 only because products read them so, and ignore subnormals."""
+        sources = [*self.nodes, *self.inputs, *([self.seed] if self.seed else [])]
+        return self.output.dtype == BFLOAT16 and all(source.dtype != BFLOAT16 for source in sources)
 
     def cycles(self, processor: Processor) -> float:
         return self.output.size / processor.isa.lanes * self.cost / processor.model.arithmetic_rate

@@ -182,7 +182,7 @@ def _copy_reshaped(context: Context, node: Node, x: View) -> None:
     order = min(orders, key=innermost_stride)
     destination = context.allocate(node, order).reshaped(x.shape)
     if destination is None:
-        context.views[node] = context.scratch(node.type, order)
+        context.views[node] = context.scratch(node, order)
         destination = context.views[node].reshaped(x.shape)
     assert destination
     context.copy(destination, x)

@@ -10,24 +10,26 @@ import numpy as np
 
 from lowtide.ir import Node, Quant, Sliding, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import FLOAT32, INT8, INT16, DType
+from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.kernels.abi import Region
+from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.fusion import Group
 from lowtide.kernels.place.views import View, dense, merge_axes
 from lowtide.kernels.plan import depthwise
+from lowtide.kernels.plan.arithmetic import choose_microkernel, merge_factor
 from lowtide.kernels.plan.context import Context
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.maps import pad_stage
 from lowtide.kernels.plan.packing import Matrices
 from lowtide.kernels.plan.products import Product, Taps, product_stage
 from lowtide.kernels.plan.stage import Access, Reach, in_step
+from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.plan.winograd.choice import choose_tiling
 from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
 _WORTH_SKIPPING = 0.96  # the share of taps that meet data, below which tiles skip the others
-_MAX_INTEGER_TERMS = 1 << 16  # as many products of bytes as an int32 can sum
 
 
 @dataclass(frozen=True)
@@ -71,33 +73,32 @@ class Filters:
         return Matrices(shape, values, bias, scales, self.has_gaps)
 
 
-def _is_integer(node: Node) -> bool:
-    """Whether the sums can be dot products of bytes."""
-    x, weight = node.inputs[:2]
-    if not (x.quant and x.dtype.itemsize == 1 and weight.is_constant and weight.quant):
-        return False
-    symmetric = weight.dtype == INT8 and weight.quant.zero_point == 0 and weight.quant.axis in (None, 0)
-    return symmetric and weight.data[0].size <= _MAX_INTEGER_TERMS
-
-
-def _operand_format(context: Context, x: View, *, integer: bool) -> tuple[DType, Quant | None]:
-    if not (integer and x.quant):
-        return FLOAT32, None
-    dtype = context.processor.isa.integer_microkernel.left
+def _operand_format(x: View, microkernel: Microkernel) -> tuple[DType, Quant | None]:
+    dtype = microkernel.left
+    if not (microkernel.is_integer and x.quant):
+        return dtype, None
     zero_point = 0 if dtype == INT16 else x.quant.zero_point - x.quant.limits[0] + int(np.iinfo(dtype).min)
     return dtype, Quant(dtype, x.quant.scales, zero_point)
 
 
-def _left_operand(context: Context, x: View, order: Sequence[int], *, integer: bool, groups: int = 1) -> View:
+def _left_operand(context: Context, x: View, order: Sequence[int], microkernel: Microkernel, groups: int = 1) -> View:
     """`x` as a product reads it: in its format, and with the last axis of `order` contiguous where that matters."""
-    dtype, quant = _operand_format(context, x, integer=integer)
-    suits = x.is_contiguous_along(order[-1]) or (not integer and x.shape[order[-1]] < 8)
-    # A dot product reads up to three bytes past a group of a row, which only the arena has room for.
-    depth = context.processor.isa.integer_microkernel.depth
-    overruns = integer and x.buffer.region != Region.ARENA and x.shape[order[-1]] // groups % depth
+    dtype, quant = _operand_format(x, microkernel)
+    suits = x.is_contiguous_along(order[-1]) or (dtype == FLOAT32 and x.shape[order[-1]] < 8)
+    # A dot product of integers reads up to a step past a group of a row, which only the arena has room for.
+    has_tail = x.shape[order[-1]] // groups % microkernel.depth
+    overruns = has_tail and not microkernel.needs_whole_steps and x.buffer.region != Region.ARENA
     if suits and not overruns and (x.dtype, x.quant) == (dtype, quant):
         return x
     return context.converted(x, order, dtype, quant)
+
+
+def _add_product(context: Context, name: str, product: Product, source: Access) -> None:
+    is_even = len(merge_axes(product.row_axes, [product.left])) <= 1
+    if must_unfold(product.microkernel, product.depth[-1].length, is_even=is_even):
+        stage, product, source = unfolded(product, source, context.processor)
+        context.add(stage)
+    context.add(product_stage(name, product, source, context.processor))
 
 
 def _right_operand(context: Context, view: View) -> View:
@@ -112,30 +113,34 @@ def _rows_of(x: View, shape: Sequence[int]) -> View:
 
 
 def plan_linear(context: Context, group: Group, node: Node) -> None:
-    integer, last = _is_integer(node), node.rank - 1
+    microkernel, last = choose_microkernel(node, context.processor), node.rank - 1
     x = context.view(node.inputs[0])
     order = (*(axis for axis in x.order if axis != last), last)
-    x = _left_operand(context, x, order, integer=integer)
+    x = _left_operand(context, x, order, microkernel)
     right: Matrices | View
     if node.inputs[1].is_constant:
-        right = Filters.of(node, integer=integer).matrices(1, [1])
+        right = Filters.of(node, integer=microkernel.is_integer).matrices(1, [1])
     else:
         right = _right_operand(context, context.view(node.inputs[1]).transposed((1, 0)))
     formula = context.formula(group, order)
-    left, depth = _rows_of(x, formula.output.shape), [Run(x.shape[last], 1 if integer else x.strides[last])]
-    product = Product(formula, left, depth, right, order[:-1], last)
-    context.add(product_stage("linear", product, Access(x, in_step(range(last))), context.processor))
+    left, depth = (
+        _rows_of(x, formula.output.shape),
+        [Run(x.shape[last], x.strides[last] if microkernel.left == FLOAT32 else 1)],
+    )
+    product = Product(formula, microkernel, left, depth, right, order[:-1], last)
+    _add_product(context, "linear", product, Access(x, in_step(range(last))))
 
 
 def plan_matmul(context: Context, group: Group, node: Node) -> None:
     last, order = node.rank - 1, tuple(range(node.rank))
-    a = _left_operand(context, context.view(node.inputs[0]), order, integer=False)
+    floats = context.processor.isa.float_microkernel
+    a = _left_operand(context, context.view(node.inputs[0]), order, floats)
     b = _right_operand(context, context.view(node.inputs[1]))
     formula = context.formula(group, order)
     shape = formula.output.shape
     right = b.broadcast((*shape[:-2], *b.shape[-2:]))
     depth = [Run(a.shape[last], a.strides[last])]
-    product = Product(formula, _rows_of(a, shape), depth, right, (last - 1,), last, batch_axes=order[:-2])
+    product = Product(formula, floats, _rows_of(a, shape), depth, right, (last - 1,), last, batch_axes=order[:-2])
     context.add(product_stage("matmul", product, Access(a, in_step(range(last))), context.processor))
 
 
@@ -147,15 +152,16 @@ def plan_conv(context: Context, group: Group, node: Node) -> None:
     if is_constant and groups == x.shape[1] == formula.output.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
         _plan_depthwise(context, formula, node, x, windows)
         return
-    may_transform = is_constant and groups == 1 and not _is_integer(node)
+    microkernel = choose_microkernel(node, context.processor)
+    may_transform = is_constant and groups == 1 and microkernel.right == FLOAT32
     if not (may_transform and _try_winograd(context, formula, node, x, windows)):
-        _plan_direct(context, formula, node, x, windows, groups)
+        _plan_direct(context, formula, node, x, windows, groups, microkernel)
 
 
 def _plan_depthwise(context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding]) -> None:
     filters = Filters.of(node, integer=False)
     if max(windows[-1].pad) > depthwise.MAX_PADDING:
-        x = _padded(context, x, windows, integer=False)
+        x = _padded(context, x, windows, context.processor.isa.float_microkernel)
         windows = [Sliding(window.size, window.stride, window.dilation) for window in windows]
     x = context.with_innermost(x, [1])
     context.add(depthwise.depthwise_stage(formula, x, filters.values, filters.dense_bias, windows, context.processor))
@@ -173,7 +179,7 @@ def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windo
     if tiling is None or is_ragged:
         return False
     if needs_depth_padding(windows):
-        x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], integer=False)
+        x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], context.processor.isa.float_microkernel)
     filters = Filters.of(node, integer=False)
     planes = as_planes(flat, context.with_innermost(x, [1]), filters.values, filters.dense_bias, windows)
     if planes:
@@ -181,28 +187,29 @@ def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windo
     return planes is not None
 
 
-def _padded(context: Context, x: View, windows: Sequence[Sliding], *, integer: bool, groups: int = 1) -> View:
+def _padded(context: Context, x: View, windows: Sequence[Sliding], microkernel: Microkernel, groups: int = 1) -> View:
     order = ops.channels_last_order(x.rank)
     if all(window.pad == (0, 0) for window in windows):
-        return _left_operand(context, x, order, integer=integer, groups=groups)
+        return _left_operand(context, x, order, microkernel, groups)
     shape = (*x.shape[:2], *(length + sum(w.pad) for w, length in zip(windows, x.shape[2:], strict=True)))
-    padded = dense(shape, *_operand_format(context, x, integer=integer), order)
+    padded = dense(shape, *_operand_format(x, microkernel), order)
     context.add(pad_stage(padded, x, [0, 0, *(window.pad[0] for window in windows)], 0, context.processor))
     return padded
 
 
-def _merge_factor(groups: int, columns: int, lanes: int) -> int:
-    """How many narrow groups to join so that they fill a vector."""
-    return max(factor for factor in range(1, max(lanes // columns, 1) + 1) if groups % factor == 0)
-
-
 def _plan_direct(
-    context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding], groups: int
+    context: Context,
+    formula: Formula,
+    node: Node,
+    x: View,
+    windows: Sequence[Sliding],
+    groups: int,
+    microkernel: Microkernel,
 ) -> None:
-    integer, output = _is_integer(node), formula.output
-    lengths, x = x.shape[2:], _padded(context, x, windows, integer=integer, groups=groups)
+    integer, output = microkernel.is_integer, formula.output
+    lengths, x = x.shape[2:], _padded(context, x, windows, microkernel, groups)
     filters = Filters.of(node, integer=integer) if node.inputs[1].is_constant else None
-    if filters and (factor := _merge_factor(groups, output.shape[1] // groups, context.processor.isa.lanes)) > 1:
+    if filters and (factor := merge_factor(groups, output.shape[1] // groups, context.processor.isa.lanes)) > 1:
         filters, groups = filters.merged(groups, factor), groups // factor
     spatial = list(zip(windows, x.strides[2:], strict=True))
     patch = replace(
@@ -218,7 +225,7 @@ def _plan_direct(
         for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
             if (axis,) in runs[:-1] and window.cells(length)[1].mean() < _WORTH_SKIPPING * window.size:
                 taps[runs.index((axis,))] = Taps(axis, window, length)
-    if not depth or (integer and depth[-1].stride != 1):
+    if not depth or (microkernel.left != FLOAT32 and depth[-1].stride != 1):
         depth.append(Run(1, 1))
     right: Matrices | View
     if filters:
@@ -228,11 +235,20 @@ def _plan_direct(
     left = replace(x, shape=output.shape, strides=(x.strides[0], 0, *(w.stride * stride for w, stride in spatial)))
     row_axes = (0, *range(2, x.rank))
     product = Product(
-        formula, left, depth, right, row_axes, 1, groups=groups, group_stride=patch.shape[1] * x.strides[1], taps=taps
+        formula,
+        microkernel,
+        left,
+        depth,
+        right,
+        row_axes,
+        1,
+        groups=groups,
+        group_stride=patch.shape[1] * x.strides[1],
+        taps=taps,
     )
     reaches = [Reach(axis, axis, window.span, window.stride) for axis, window in enumerate(windows, 2)]
     name = f"conv {'x'.join(str(window.size) for window in windows)}"
-    context.add(product_stage(name, product, Access(x, [Reach(0, 0), *reaches]), context.processor))
+    _add_product(context, name, product, Access(x, [Reach(0, 0), *reaches]))
 
 
 def _computed_filters(context: Context, weight: View, groups: int, depth_order: Sequence[int]) -> View:

@@ -41,6 +41,7 @@ class Product:
     """
 
     formula: Formula
+    microkernel: Microkernel
     left: View
     depth: Sequence[Run]
     right: Matrices | View
@@ -95,8 +96,7 @@ def _shape(product: Product, steps: int) -> ProductShape:
 
 
 def _plan(product: Product, processor: Processor) -> ProductPlan:
-    formula, left, model = product.formula, product.left, processor.model
-    microkernel = processor.isa.integer_microkernel if left.quant else processor.isa.float_microkernel
+    formula, microkernel, left, model = product.formula, product.microkernel, product.left, processor.model
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
     shape = _shape(product, math.prod(run.length for run in loops))

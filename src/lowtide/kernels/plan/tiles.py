@@ -11,6 +11,7 @@ from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 
 _MAX_VECTORS = 8
+_UNHIDDEN = 1 / 4  # of the shorter of two things that overlap
 
 
 class ProductShape(NamedTuple):
@@ -64,3 +65,9 @@ def legal_tiles(model: MachineModel, microkernel: Microkernel, shape: ProductSha
 @cache
 def choose_tile(model: MachineModel, microkernel: Microkernel, shape: ProductShape) -> Tile:
     return min(legal_tiles(model, microkernel, shape))
+
+
+def with_weights(model: MachineModel, arithmetic: float, weight_bytes: int) -> float:
+    """The cycles of a product that fetches its weights from memory as it goes."""
+    traffic = weight_bytes / model.memory_rate
+    return max(arithmetic, traffic) + min(arithmetic, traffic) * _UNHIDDEN

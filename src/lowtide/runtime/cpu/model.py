@@ -19,6 +19,7 @@ from lowtide.runtime.cpu import cache
 from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
 from lowtide.runtime.cpu.memory import out_of_memory
+from lowtide.runtime.cpu.self_check import trusted
 from lowtide.runtime.delegate import Delegate, Runner
 
 MAX_SHAPES = 64  # specialisations that a dynamic model keeps loaded
@@ -29,7 +30,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 def _build(graph: Graph, name: str | None, processor: Processor, threads: int) -> Image:
     try:
-        image = Image.build(graph, processor, threads)
+        image = Image.build(graph, trusted(processor, graph), threads)
     except MemoryError as error:
         raise out_of_memory("the program's code and packed weights") from error
     if name:

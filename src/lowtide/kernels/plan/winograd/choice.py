@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import cache
+from functools import cache, partial
 
 from lowtide.ir import Sliding
 from lowtide.ir.memory import ceil_div
+from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.model import MachineModel
-from lowtide.kernels.plan.tiles import ProductShape, choose_tile
+from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
@@ -40,13 +41,28 @@ def live_cycles(processor: Processor, tiling: Tiling, tiles: int, channels: int,
 
 
 def _overlapped(model: MachineModel, arithmetic: float, weights: int) -> float:
-    traffic = weights * 4 / model.memory_rate
-    return max(arithmetic, traffic) + min(arithmetic, traffic) / 4
+    return with_weights(model, arithmetic, weights * FLOAT32.itemsize)
 
 
 def _transforms(taps: int) -> list[Transform]:
     most_outputs = LARGEST - taps + 1 if taps > 1 else 1
     return [Transform(outputs, taps) for outputs in range(1, most_outputs + 1)]
+
+
+def _cycles(processor: Processor, shape: tuple[int, ...], channels: int, tiling: Tiling) -> float:
+    (images, columns, height, width), model = shape, processor.model
+    down, across = tiling.tiles(height, width)
+    tiles = images * down * across
+    if tiling.live_filters:
+        arithmetic = live_cycles(processor, tiling, tiles, channels, columns)
+        products = _overlapped(model, arithmetic, tiling.down.taps * tiling.across.taps * channels * columns)
+    else:
+        product = ProductShape(tiles, columns, channels, across)
+        arithmetic = choose_tile(model, processor.isa.float_microkernel, product).cycles
+        products = tiling.positions * _overlapped(model, arithmetic, channels * columns)
+    transforms = sum(transform_cycles(tiles * tiling.positions, count, processor) for count in (channels, columns))
+    uneven = (images * down % 2) / (images * down) / 4  # threads that share rows of tiles want an even number
+    return (products + transforms) * (1 + uneven)
 
 
 @cache
@@ -63,20 +79,7 @@ def choose_tiling(
     images, columns, height, width = shape
     model, microkernel = processor.model, processor.isa.float_microkernel
     taps = windows[0].size * windows[1].size
-
-    def cycles(tiling: Tiling) -> float:
-        down, across = tiling.tiles(height, width)
-        tiles = images * down * across
-        if tiling.live_filters:
-            arithmetic = live_cycles(processor, tiling, tiles, channels, columns)
-            products = _overlapped(model, arithmetic, taps * channels * columns)
-        else:
-            arithmetic = choose_tile(model, microkernel, ProductShape(tiles, columns, channels, across)).cycles
-            products = tiling.positions * _overlapped(model, arithmetic, channels * columns)
-        transforms = sum(transform_cycles(tiles * tiling.positions, count, processor) for count in (channels, columns))
-        uneven = (images * down % 2) / (images * down) / 4  # threads that share rows of tiles want an even number
-        return (products + transforms) * (1 + uneven)
-
+    cycles = partial(_cycles, processor, shape, channels)
     choices = [_transforms(window.size) for window in windows]
     tilings = [Tiling(down, across, live) for down, across in itertools.product(*choices) for live in (False, True)]
     best = min((tiling for tiling in tilings if tiling.positions <= _MAX_POSITIONS), key=cycles, default=None)
@@ -86,3 +89,10 @@ def choose_tiling(
         model, microkernel, ProductShape(images * height * width, columns, channels * taps, width)
     ).cycles
     return best if cycles(best) < _WORTHWHILE * _overlapped(model, direct, taps * channels * columns) else None
+
+
+def winograd_cycles(
+    processor: Processor, shape: tuple[int, ...], channels: int, windows: tuple[Sliding, Sliding]
+) -> float:
+    tiling = choose_tiling(processor, shape, channels, windows)
+    return _cycles(processor, shape, channels, tiling) if tiling else math.inf

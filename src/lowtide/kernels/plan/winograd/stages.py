@@ -77,7 +77,14 @@ def _product_stage(products: View, inputs: View, weight: np.ndarray, tiling: Til
 
     left = replace(inputs, shape=products.shape, strides=(*inputs.strides[:4], 0))
     product = Product(
-        Formula(products), left, [Run(shape[1], 1)], Matrices(shape, filters), (0, 1, 2), 4, batch_axes=(3,)
+        Formula(products),
+        processor.microkernels[0],
+        left,
+        [Run(shape[1], 1)],
+        Matrices(shape, filters),
+        (0, 1, 2),
+        4,
+        batch_axes=(3,),
     )
     name = f"winograd F({tiling.down.outputs}x{tiling.across.outputs})"
     return product_stage(name, product, Access(inputs, in_step(range(4))), processor)

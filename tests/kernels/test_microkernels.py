@@ -1,0 +1,96 @@
+"""One suite for every microkernel: in plain vectors on any machine, and as it is wherever it can run."""
+
+import os
+import re
+from functools import cached_property
+
+import pytest
+from support.c_programs import run_exported
+from support.kernels import assert_kernels_match_oracle
+from support.microkernels import XEON_WITH_AMX, Expanded, all_microkernels, expanded, layers_for, name_of, prefer
+from support.oracle import assert_results_match
+
+from lowtide.c_export.object_file import object_file
+from lowtide.ir.evaluate import evaluate
+from lowtide.kernels.abi import RUN_TASK
+from lowtide.kernels.generate import generate
+from lowtide.kernels.link import compile_assembly
+from lowtide.kernels.machine.amx import TileMicrokernel
+from lowtide.kernels.machine.neon import Neon
+from lowtide.kernels.plan.groups import plan_stages
+from lowtide.kernels.plan.products import ProductPlan
+from lowtide.kernels.processor import host_processor
+from lowtide.kernels.schedule.scratch import Schedule
+from lowtide.kernels.schedule.search import choose_steps
+from lowtide.kernels.schedule.verify import verify_schedule
+from lowtide.kernels.ssa.builder import module_text
+from lowtide.runtime.cpu.self_check import trial_products, trusted
+
+MICROKERNELS = all_microkernels()
+HOST = host_processor()
+SEED = int(os.environ.get("SEED", 0))
+
+
+def each(microkernels):
+    return pytest.mark.parametrize("microkernel", microkernels, ids=name_of)
+
+
+def is_used(microkernel, graph, processor):
+    plans = [stage.plan for stage in plan_stages(graph, processor) if isinstance(stage.plan, ProductPlan)]
+    return any(plan.microkernel.expanded() == microkernel.expanded() for plan in plans)
+
+
+@each(MICROKERNELS)
+def test_its_expansion_gives_the_oracles_results(microkernel, monkeypatch):
+    prefer(microkernel, monkeypatch)
+    processor = expanded(MICROKERNELS[microkernel])
+    graph, inputs = layers_for(microkernel, SEED, 18 if microkernel.needs_even_rows else 5)
+    assert is_used(microkernel, graph, processor)
+    verify_schedule(Schedule.of(choose_steps(plan_stages(graph, processor), processor.model, 2), 2))
+    assert_kernels_match_oracle(graph, inputs, processor, tolerance=2e-5)
+
+
+@each([it for it, owner in MICROKERNELS.items() if isinstance(owner.isa, Neon) or owner.features <= HOST.features])
+def test_its_instructions_give_the_oracles_results(microkernel, monkeypatch, tmp_path):
+    """Arm's run under emulation."""
+    prefer(microkernel, monkeypatch)
+    processor = MICROKERNELS[microkernel]
+    graph, inputs = layers_for(microkernel, SEED + 1, 6)
+    assert is_used(microkernel, graph, processor)
+    if isinstance(processor.isa, Neon):
+        assert_results_match(run_exported(graph, inputs, processor, tmp_path), evaluate(graph, inputs), 2e-5)
+    else:
+        assert_kernels_match_oracle(graph, inputs, processor, tolerance=2e-5)
+
+
+class Transposing(TileMicrokernel):
+    """A unit that takes its right operand the other way round."""
+
+    pack = TileMicrokernel.__base__.pack
+
+
+@pytest.mark.parametrize("unit", [TileMicrokernel, Transposing])
+def test_a_matrix_unit_is_trusted_only_if_it_agrees_with_plain_vectors(unit):
+    class Machine(Expanded):
+        @cached_property
+        def microkernels(self):
+            plain = expanded(XEON_WITH_AMX).microkernels
+            return [unit(**vars(it)) if it.needs_even_rows and not self.expands else it for it in plain]
+
+    processor = Machine(HOST.triple, HOST.cpu, HOST.features | {"amx-tile"}, other=XEON_WITH_AMX)
+    processor.isa.matrix_unit = {"amx-tile"}
+    assert (trusted(processor, trial_products()[0]) == processor) == (unit is TileMicrokernel)
+
+
+def test_each_kernel_configures_its_tiles_and_releases_them():
+    generated = generate(trial_products()[0], XEON_WITH_AMX, threads=2)
+    text = compile_assembly(module_text(generated.functions, generated.declarations, RUN_TASK), XEON_WITH_AMX)
+    kernels = [re.findall(r"\t(ldtile|tile[a-z]+|tdp\w+|ret)", it) for it in re.split(r"^kernel\d+:", text, flags=re.M)]
+    with_tiles = [" ".join(names[: names.index("ret")]) for names in kernels if "tileloadd" in names]
+    assert [re.findall("tdp\\w+", it)[0] for it in with_tiles] == ["tdpbusd", "tdpbf16ps"]
+    assert all(it.startswith("ldtile tilezero") and it.count("tilerelease") == 1 for it in with_tiles)
+
+
+def test_exported_code_goes_without_the_matrix_unit():
+    graph, without = trial_products()[0], XEON_WITH_AMX.without_matrix_unit()
+    assert object_file(graph, "net", XEON_WITH_AMX) == object_file(graph, "net", without)
