@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lowtide.kernels.emit.depthwise import emit_depthwise
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.maps import emit_map, emit_pad
+from lowtide.kernels.emit.packed import PACKED_EMITTERS
 from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
 from lowtide.kernels.emit.products import emit_product
 from lowtide.kernels.emit.reductions import emit_arg_reduce, emit_reduce
@@ -45,6 +46,7 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ScatterPlan: emit_scatter,
     SoftmaxPlan: emit_softmax,
     UnfoldPlan: emit_unfold,
+    **PACKED_EMITTERS,
     **UNFUSED_EMITTERS,
 }
 

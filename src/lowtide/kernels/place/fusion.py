@@ -11,6 +11,7 @@ _PRODUCERS = (
     ops.Conv
     | ops.Linear
     | ops.MatMul
+    | ops.Packed
     | ops.Pool
     | ops.PoolIndices
     | ops.Reduce

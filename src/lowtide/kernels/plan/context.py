@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from lowtide.ir import Graph, Node, Origin, Quant, ops
 from lowtide.ir.types import DType
@@ -16,6 +17,8 @@ from lowtide.kernels.plan.maps import map_stage
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.processor import Processor
 
+T = TypeVar("T")
+
 
 class Context(Placer):
     def __init__(self, graph: Graph, processor: Processor) -> None:
@@ -23,9 +26,17 @@ class Context(Placer):
         self.stages: list[Stage] = []
         self.origin = Origin()
         self._copies: dict[tuple[object, ...], View] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def add(self, *stages: Stage) -> None:
         self.stages += [replace(stage, origin=self.origin) for stage in stages]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave the first time, so that several stages can share it."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: T = self._made[key]
+        return made
 
     def copy(self, destination: View, source: View) -> None:
         if destination.size and not same_place(destination, source):

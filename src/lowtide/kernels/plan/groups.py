@@ -17,6 +17,7 @@ from lowtide.kernels.plan.context import Context
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.layers import plan_conv, plan_linear, plan_matmul
 from lowtide.kernels.plan.maps import map_stage, pad_stage
+from lowtide.kernels.plan.packed.stages import plan_packed
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.plan.unfused import UNFUSED_PLANNERS
 from lowtide.kernels.processor import Processor
@@ -63,6 +64,8 @@ def _plan_group(context: Context, group: Group) -> None:
             plan_linear(context, group, node)
         case ops.MatMul():
             plan_matmul(context, group, node)
+        case ops.Packed():
+            plan_packed(context, group, node)
         case ops.Pool() as op:
             x = _poolable(context, x, op)
             context.add(pooling.pool_stage(context.formula(group, x.order), x, op, processor))
