@@ -23,6 +23,8 @@ KEEP_DIMS = 0x40
 
 DATATYPES = {"float32": 1, "float16": 2, "int8": 3, "uint8": 4, "int32": 5, "bfloat16": 14}
 PER_CHANNEL_DATATYPES = {"int8": 6, "int32": 7}
+PACKED_DATATYPES = {8: 6, 4: 8}  # by bits, with a scale for each row
+BLOCKWISE_INT4 = 10
 PER_ROW_INT8 = 9  # each row gets its scale and zero point as it comes
 
 
@@ -90,10 +92,12 @@ _NODE = Union(
     Cos=_UNARY,
 )
 _TENSOR = Table(datatype=I16, rank=U32, sizes=Vector(U32), **_numbers("constant external flags id"))
+_STORED_SCALES = _numbers("scales_constant scale_count")
 _QUANT = Union(
-    PerChannel=Table(scales=Vector(F32), axis=I32),
+    PerChannel=Table(scales=Vector(F32), axis=I32, **_STORED_SCALES),
     PerTensor=Table(scale=F32, zero_point=I32),
     PerRow=Table(row_axes=I32),
+    PerBlock=Table(scales=None, axis=I32, block=I32, old_scales=None, **_STORED_SCALES),
 )
 GRAPH = Table(
     version=str,

@@ -116,6 +116,8 @@ RULES = (
     decompose.expand_exact_division,
     decompose.softmax_by_parts,
     decompose.normalize_by_parts,
+    decompose.cumulation_as_masked_sum,
+    decompose.fourier_as_products,
     decompose.pad_as_concat,
     decompose.through_float,
 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from lowtide.quantize.options import Constraints
 from lowtide.targets.base import Target
+from lowtide.targets.portable import sampling
+from lowtide.targets.xnnpack import transposed
 from lowtide.targets.xnnpack.dynamic import check_view
 from lowtide.targets.xnnpack.nodes import emit
 from lowtide.targets.xnnpack.rules import RULES
@@ -20,9 +22,10 @@ def target(name: str, precision: str) -> Target:
         RULES,
         layout,
         finish,
-        Constraints(rounds_rows=True),
+        Constraints(rounds_rows=True, plain_blocks=True),
         prepare=prepare,
         fits=fits_one_call,
         leaves_to_host=check_view,
+        kept=sampling.KEPT | transposed.KEPT,
         dynamic=True,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from lowtide.formats import xnnpack
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, ops
 from lowtide.ir.dims import Dim, upper_bound
+from lowtide.ir.packed import bias_of, matrix_of
 from lowtide.ir.types import FLOAT16, FLOAT32, INT32
 from lowtide.passes.pooling.geometry import sliding_windows
 from lowtide.targets.base import Payload
@@ -135,6 +136,15 @@ def _linear(out: Writer, node: Node, op: ops.Linear) -> None:
     out.add("FullyConnected", [rows, *_parameters(out, node, stored, flags)], node, flags=flags)
 
 
+def _packed_linear(out: Writer, node: Node, op: ops.PackedLinear) -> None:
+    """As with `_parameters`, the weight's name stands for all that is packed with it."""
+    x, given = node.inputs[0], bias_of(node)
+    bias = given.data if given else np.zeros(node.type.max_sizes[-1], FLOAT32)
+    weight = out.block_matrix(matrix_of(node), (op, bias.tobytes()))
+    rows = out.rounded_rows(x) if op.rounding else x
+    out.add("FullyConnected", [rows, weight, out.packed(bias, TensorType(bias.shape, FLOAT32))], node)
+
+
 def _matmul(out: Writer, node: Node, op: ops.MatMul) -> None:
     a, b = node.inputs
     out.add("BatchMatMul", [a, out.packed(b.data, b.type) if b.is_constant else b], node)
@@ -211,6 +221,7 @@ EMITTERS: dict[type[ops.Op], Callable[[Writer, Node, Any], object]] = {
     ops.Conv: _conv,
     TransposedConv: _conv,
     ops.Linear: _linear,
+    ops.PackedLinear: _packed_linear,
     ops.MatMul: _matmul,
     ops.Reduce: _mean,
     ops.Softmax: lambda out, node, op: out.add("Softmax", node.inputs, node),
@@ -224,7 +235,7 @@ def _fusable_clamps(graph: Graph) -> dict[Node, Node]:
         x = node.inputs[0]
         if isinstance(node.op, ops.Clamp) and x.type == node.type and len(graph.users[x]) == 1 and x not in outputs:
             clamps = isinstance(x.op, ops.Binary) and x.op.function in _CLAMPING_BINARY
-            if clamps or isinstance(x.op, ops.Conv | ops.Linear | ops.Pool):
+            if clamps or isinstance(x.op, ops.Conv | ops.Linear | ops.PackedLinear | ops.Pool):
                 fused[x] = node
     return fused
 

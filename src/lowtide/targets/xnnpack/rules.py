@@ -118,6 +118,7 @@ RULES: tuple[Rule, ...] = (
     decompose.take_as_slices,
     repeat_channels_last,
     decompose.resize_by_axis,
+    decompose.fourier_as_products,
     merge_reshapes,
     partial(decompose.lower_transpose_rank, limit=MAX_RANK),
     partial(decompose.lower_elementwise_rank, limit=MAX_RANK),

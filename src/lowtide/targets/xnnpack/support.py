@@ -15,15 +15,19 @@ from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.xnnpack import nodes
 from lowtide.targets.xnnpack.dynamic import check_dynamic
 from lowtide.targets.xnnpack.int8_weights import as_float_layer
+from lowtide.targets.xnnpack.packed import has_kernel
 
 POOLS = PoolLimits(dilated_max=True, quantized_average="none", reductions=("mean",))
 
 _USE_FLOAT = "compile in float"
+_NO_BLOCKS = Refusal("XNNPACK has no kernel for such blocks of weights", "compile the float model with w8 or w4")
 
 
 def check(node: Node) -> Refusal | None:
     if type(node.op) not in nodes.EMITTERS:
         return lacks("XNNPACK", node)
+    if isinstance(node.op, ops.PackedLinear):
+        return _check_tensors(node) if has_kernel(node) else _NO_BLOCKS
     node = as_float_layer(node)
     for test in (_check_tensors, _check_operator, partial(check_pooling, limits=POOLS), check_dynamic):
         if refusal := test(node):
@@ -33,7 +37,7 @@ def check(node: Node) -> Refusal | None:
 
 def _check_tensors(node: Node) -> Refusal | None:
     converts = isinstance(node.op, ops.Cast)
-    for x in (node, *node.inputs):
+    for x in (node, *node.inputs[: 1 if isinstance(node.op, ops.PackedLinear) else None]):
         if x.dtype not in ((INT8,) if x.quant else (FLOAT32, FLOAT16)) and not (converts and x.dtype == BFLOAT16):
             limit = f"XNNPACK computes in float32, float16 and quantized int8, and this is {x.dtype}"
             return Refusal(limit, "keep the layer's tensors in float32")

@@ -20,6 +20,7 @@ from lowtide.passes.quotients import count_exactly
 from lowtide.passes.simplify import nest_concats
 from lowtide.targets.xnnpack.dynamic import avoid_inferring, can_infer
 from lowtide.targets.xnnpack.guards import guard_kernels
+from lowtide.targets.xnnpack.packed import suit_kernels
 from lowtide.targets.xnnpack.transposed import transposed_convolution
 from lowtide.targets.xnnpack.views import reduce_views
 
@@ -33,7 +34,7 @@ def layout(node: Node) -> ops.Order | None:
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = reduce_views(unmask_softmaxes(rewrite(graph, [transposed_convolution])))
+    graph = reduce_views(unmask_softmaxes(rewrite(graph, [transposed_convolution, suit_kernels])))
     return stage_long_sums(count_exactly(nest_concats(graph)))
 
 

@@ -48,7 +48,7 @@ def _on_rows(node: Node) -> Node | None:
     """
     if not any(map(check_view, node.inputs)) or not node.type.real.is_float:
         return None
-    operands = node.inputs[:1] if isinstance(node.op, ops.Linear) else node.inputs
+    operands = node.inputs[:1] if isinstance(node.op, ops.Linear | ops.PackedLinear) else node.inputs
     if not (op := _op_on_matrix(node)) or not all(_has_rows(x, node.shape[:-1]) for x in operands):
         return None
     matrices = [build.reshape(x, (product(x.shape[:-1]), x.shape[-1])) for x in operands]
@@ -63,7 +63,7 @@ def _has_rows(x: Node, leading: tuple[object, ...]) -> bool:
 def _op_on_matrix(node: Node) -> ops.Op | None:
     last = node.rank - 1
     match node.op:
-        case ops.Linear() | ops.Elementwise():
+        case ops.Linear() | ops.PackedLinear() | ops.Elementwise():
             return node.op
         case ops.Normalize(axes=axes) | ops.Reduce(axes=axes) if axes == (last,):
             return replace(node.op, axes=(1,))

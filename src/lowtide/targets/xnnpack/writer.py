@@ -15,7 +15,8 @@ import xxhash
 from lowtide.formats import xnnpack
 from lowtide.formats.flat import Record
 from lowtide.ir import Graph, Node, TensorType, ops
-from lowtide.ir.types import FLOAT16
+from lowtide.ir.blocks import BlockMatrix
+from lowtide.ir.types import FLOAT16, INT8
 from lowtide.targets.base import Payload
 
 BACKEND = "XnnpackBackend"
@@ -23,7 +24,8 @@ BACKEND = "XnnpackBackend"
 
 def _unpacked_constants(graph: Graph) -> tuple[Node, ...]:
     def read_on_each_call(node: Node) -> tuple[Node, ...]:
-        return node.inputs[:1] if isinstance(node.op, ops.Conv | ops.Linear | ops.MatMul) else node.inputs
+        packs = isinstance(node.op, ops.Conv | ops.Linear | ops.MatMul | ops.PackedLinear)
+        return node.inputs[:1] if packs else node.inputs
 
     return tuple(dict.fromkeys(x for node in graph.operations for x in read_on_each_call(node) if x.is_constant))
 
@@ -75,6 +77,25 @@ class Writer:
 
     def packed(self, data: np.ndarray, type: TensorType, use: object = None) -> int:
         """A constant that XNNPACK packs. Equal data share a name, and their place in the file, if `use` is equal."""
+        return self.tensor(type, constant=self._constant(data, use))
+
+    def block_matrix(self, matrix: BlockMatrix, use: object) -> int:
+        """The same, for small integers. Their name stands for their scales too."""
+        type, is_blockwise = TensorType((len(matrix.values), matrix.depth), INT8), matrix.block < matrix.depth
+        record = self._tensor_record(
+            xnnpack.BLOCKWISE_INT4 if is_blockwise else xnnpack.PACKED_DATATYPES[matrix.bits], type
+        )
+        scales = np.ascontiguousarray(matrix.scales)
+        record["constant"] = self._constant(matrix.values, (xxhash.xxh3_128_digest(scales.view(np.uint8).data), use))
+        stored = {"scales_constant": self._constant(scales), "scale_count": scales.size}
+        # The runtime reads the inline list of scales before it looks for stored ones.
+        quant = (
+            ("PerBlock", stored | {"block": matrix.block}) if is_blockwise else ("PerChannel", stored | {"scales": ()})
+        )
+        self._values.append({"value": ("Quantized", {"tensor": record, "quant": quant})})
+        return int(record["id"])
+
+    def _constant(self, data: np.ndarray, use: object = None) -> int:
         # A transposed view is hashed as it lies in memory: its only copy is the one into the file.
         cells = data.squeeze()
         order = np.argsort(cells.strides, kind="stable")[::-1].tolist()
@@ -82,7 +103,7 @@ class Writer:
         state.update(np.ascontiguousarray(cells.transpose(order)).view(np.uint8).data)
         key = state.hexdigest()
         self._constants.setdefault(key, data)
-        return self.tensor(type, constant=self._constant_numbers.setdefault(key, len(self._constants)))
+        return self._constant_numbers.setdefault(key, len(self._constants))
 
     def holds(self, data: np.ndarray) -> bool:
         """Whether one of the graph's row-major constants has these values."""

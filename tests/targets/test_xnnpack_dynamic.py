@@ -1,0 +1,61 @@
+"""Dynamic shapes on the stock runtime: what stays in XNNPACK, and that it is right at every size."""
+
+import numpy as np
+import pytest
+from support.dynamic import CASES, calls, compiled
+from support.oracle import assert_results_match, pytorch_results
+from support.phone import run_on_phone
+
+MASK = {"gt", "bitwise_and", "where"}
+CAUSAL_MASK = {"arange", "view_copy", "sub", "ge", "where"}
+ON_HOST = {
+    "causal attention": CAUSAL_MASK,
+    "masked attention": MASK,
+    "batched attention": MASK | CAUSAL_MASK,
+    "additive mask": MASK,
+    "nearest": {"view_copy"},
+    "nearest to a fixed size": {"upsample_nearest2d"},
+    "nearest exact": {"arange", "_to_copy", "div", "mul", "floor", "minimum", "clamp", "index_select"},
+    "bilinear": {"upsample_bilinear2d"},
+    "bilinear by a fraction": {"upsample_bilinear2d"},
+    "bilinear with corners": {"upsample_bilinear2d"},
+    "linear": {"upsample_bilinear2d", "view_copy"},
+    "resize like another": {"upsample_bilinear2d"},
+    "warp": {"grid_sampler_2d"},
+    "pixel shuffle": {"view_copy"},
+    "sums and extremes": {"argmax", "view_copy", "_log_softmax", "sum", "amax"},
+    "last cells": {"slice_copy", "flip"},
+    "positions": {"arange", "view_copy", "_to_copy"},
+}
+
+
+def host_kernels(program):
+    """Their names, without the runtime's own arithmetic on sizes."""
+    kernels = program.report.to_dict()["host_kernels"]
+    return {name.split("::")[1].split(".")[0] for name in kernels if name.startswith("aten::")} - {"sym_size"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_size_gives_pytorchs_result_with_the_work_delegated(name):
+    model, program = compiled(name, "xnnpack")
+    assert host_kernels(program) <= ON_HOST.get(name, set())
+    on_phone = run_on_phone([(program, inputs) for inputs in calls(name)], "mapping")
+    for inputs, with_cache in zip(calls(name), on_phone, strict=True):
+        assert_results_match(results := program.run(*inputs), pytorch_results(model, inputs))
+        for ours, theirs in zip(results, with_cache, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("name", ["classifier", "pools", "excitation", "sound", "means", "nearest", "transposed"])
+def test_int8_follows_the_sizes_too(name):
+    model, program = compiled(name, "xnnpack", precision="int8", calibration=calls(name))
+    assert host_kernels(program) <= {"view_copy"}
+    for inputs in calls(name):
+        assert_results_match(program.run(*inputs), pytorch_results(model, inputs), 0.15)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "linear" in name or "nearest" in name or name == "warp"])
+def test_the_stock_kernels_alone_resample_as_pytorch_does(name):
+    model, program = compiled(name, "portable")
+    for inputs in calls(name):
+        assert_results_match(program.run(*inputs), pytorch_results(model, inputs))
