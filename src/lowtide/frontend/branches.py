@@ -25,6 +25,7 @@ from lowtide.frontend.origins import origin_of, source_line
 from lowtide.frontend.program import labelled_inputs, traced_arguments
 from lowtide.frontend.snapshots import has_values, preserved
 from lowtide.frontend.symbols import LARGER_MINIMUM, declare_symbols
+from lowtide.frontend.writes import held_tensors, large_weights
 
 _GAINS = (1, -8)  # both signs, and values that a clamp would limit
 _DECISIONS = (
@@ -69,7 +70,7 @@ def recording_branches() -> Iterator[dict[str, str]]:
 def check_small_sizes(exported: ExportedProgram, model: torch.nn.Module | None, assumed: dict[str, str]) -> None:
     """Without the model its branches are unknown, and the exported graph stands in for it."""
     assumed = dict(_squeezes(exported)) | assumed
-    stored = [*exported.state_dict.values(), *exported.constants.values()]
+    stored = held_tensors(exported).values()
     if not assumed or not all(map(has_values, stored)):
         return
     symbols = declare_symbols(exported, labelled_inputs(exported))
@@ -84,7 +85,7 @@ def check_small_sizes(exported: ExportedProgram, model: torch.nn.Module | None, 
     compiled, reference = _graph_function(exported, keeps_axes=True), model
     if reference is None:
         reference = _graph_function(exported, keeps_axes=False)
-    with nullcontext(lambda: None) if model is None else preserved(model) as reset:
+    with nullcontext(lambda: None) if model is None else preserved(model, large_weights(exported)) as reset:
         for point, (condition, cause) in doubts.items():
             example = _arguments(exported, dict(point))
             tried = (example, *(trials.varied(example, gain) for gain in _GAINS))
@@ -133,12 +134,13 @@ def _graph_function(exported: ExportedProgram, keeps_axes: bool) -> Callable[...
     for block in module.modules():
         if isinstance(block, fx.GraphModule):
             block.recompile()
-    stored, signature = {**exported.state_dict, **exported.constants}, exported.graph_signature
+    stored, signature, safe = held_tensors(exported), exported.graph_signature, set(map(id, large_weights(exported)))
 
     def function(*args: Any, **kwargs: Any) -> list[Any]:
         given = iter(pytree.tree_leaves((args, kwargs)))
+        copies = {id(it): it if id(it) in safe else it.detach().clone() for it in stored.values()}
         inputs = [
-            next(given) if spec.kind == InputKind.USER_INPUT else stored[spec.target].detach().clone()
+            next(given) if spec.kind == InputKind.USER_INPUT else copies[id(stored[spec.target])]
             for spec in signature.input_specs
         ]
         results = zip(signature.output_specs, module(*inputs), strict=True)

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aliasing import MutableTensor
-from lowtide.frontend.aten import describe
 from lowtide.frontend.tensors import to_numpy
-from lowtide.frontend.writes import is_write
+from lowtide.frontend.writes import held_tensors
 from lowtide.ir import Node, TensorType, build
 from lowtide.ir.signature import STATE_PREFIX, StateTensor
 
@@ -26,24 +24,11 @@ class Held(NamedTuple):
     last: Node  # its value as the call ends
 
 
-def likely_written(exported: ExportedProgram) -> set[str]:
-    """The buffers that the graph seems to write. Only importing it tells for sure, as `reshape` may or may not copy."""
-    signature = exported.graph_signature
-    written = set(signature.buffers_to_mutate.values())
-    for call in filter(is_write, exported.graph.nodes):
-        base = call.args[0] if call.args else None
-        while isinstance(base, fx.Node) and isinstance(base.target, torch._ops.OpOverload):
-            base = base.args[0] if describe(base.target).may_alias else None
-        if isinstance(base, fx.Node) and base.name in signature.inputs_to_buffers:
-            written.add(signature.inputs_to_buffers[base.name])
-    return written
-
-
 class Holdings:
     """The program's parameters, buffers and constants. Those buffers that `state` names become inputs."""
 
     def __init__(self, exported: ExportedProgram, state: Collection[str]) -> None:
-        stored = {**exported.state_dict, **exported.constants}
+        stored = held_tensors(exported)
         specs = [spec for spec in exported.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
         self._buffers = {spec.target for spec in specs if spec.kind == InputKind.BUFFER}
         self._values: dict[str, np.ndarray] = {}

@@ -15,12 +15,13 @@ from torch.utils import _pytree as pytree
 
 from lowtide.errors import LowtideError
 from lowtide.frontend.archive import load_archive
+from lowtide.frontend.batched_nms import batched_nms_as_operator
 from lowtide.frontend.branches import check_small_sizes, recording_branches
 from lowtide.frontend.failures import explain
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.state import refuse_state, watching
 from lowtide.frontend.tensors import to_torch
-from lowtide.frontend.writes import written_constants
+from lowtide.frontend.writes import large_weights, written_constants
 
 
 def capture(
@@ -50,11 +51,12 @@ def capture(
     args, kwargs = _distinct_tensors((args, dict(example_kwargs or {})))
     with quietly():
         try:
-            exported, changed, assumed = _export(model, args, kwargs, dynamic_shapes)
+            with batched_nms_as_operator():
+                exported, changed, assumed = _export(model, args, kwargs, dynamic_shapes)
         except Exception as error:
             raise LowtideError(explain(error, model, (args, kwargs), dynamic_shapes is not None)) from error
         if changed := changed or written_constants(exported):
-            refuse_state(model, (args, kwargs), changed)
+            refuse_state(model, (args, kwargs), changed, large_weights(exported))
         check_small_sizes(exported, model, assumed)
     return exported
 

@@ -15,7 +15,7 @@ from torch import fx
 from lowtide.errors import GraphError, InputError, LowtideError, UnsupportedError
 from lowtide.frontend import fallback, writes
 from lowtide.frontend.aliasing import Alias, MutableTensor
-from lowtide.frontend.aten import Declined, Operator, TrainingMode, describe
+from lowtide.frontend.aten import Declined, Operator, TrainingMode, describe, has_complex, with_complex_importer
 from lowtide.frontend.blocks import all_calls
 from lowtide.frontend.origins import origin_of
 from lowtide.frontend.sizes import DATA_DEPENDENT, Sizes
@@ -107,7 +107,7 @@ class Interpreter:
             return example
         if isinstance(node.target, torch._ops.OpOverload):
             op = describe(node.target)
-            return None if op.ignored else self._call(node, origin, op, args)
+            return None if op.ignored else self._call(node, origin, with_complex_importer(node, op), args)
         if origin.operator not in _MODE_BLOCKS:
             raise UnsupportedError("control flow and other higher-order operators are not supported")
         if origin.operator == "wrap_with_autocast" and args[2]:
@@ -173,7 +173,7 @@ class Interpreter:
             raise UnsupportedError("it writes into its arguments")
         if "as_strided" in str(op.target) and not _is_dense(call.node.args[0].meta["val"]):
             raise UnsupportedError("it depends on how its argument lies in memory: pass it a contiguous clone()")
-        if (constants := fallback.fold(op.target, args, kwargs)) is not None:
+        if not has_complex(call.node) and (constants := fallback.fold(op.target, args, kwargs)) is not None:
             return constants
         if call.expected is None:
             raise UnsupportedError(DATA_DEPENDENT)
@@ -185,6 +185,8 @@ class Interpreter:
             if not trial.refused and (not trial.foreign or fallback.is_composite(op.target)):
                 self.foreign += trial.foreign
                 return _read(result)
+        if has_complex(call.node):
+            raise UnsupportedError("it has no form for complex tensors: compute with their .real and .imag")
         result = fallback.foreign(op.target, args, kwargs, call.expected)
         self.foreign.append(call.origin)
         return result

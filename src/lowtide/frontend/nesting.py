@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from lowtide.errors import UnsupportedError
+from lowtide.frontend.aten.complex_table import Complex
 from lowtide.ir import Node
-from lowtide.ir.signature import TENSOR, Tree
+from lowtide.ir.signature import COMPLEX, TENSOR, Tree
 
 
 def dictionary_keys(context: Any, count: int) -> list[str | int] | None:
@@ -25,6 +26,8 @@ def dictionary_keys(context: Any, count: int) -> list[str | int] | None:
 def tree_of(spec: Any, leaves: Iterator[Any]) -> Tree:
     if spec.is_leaf():
         leaf = next(leaves)
+        if isinstance(leaf, Complex):
+            return COMPLEX
         if isinstance(leaf, torch.Tensor | Node):
             return TENSOR
         if not isinstance(leaf, bool | int | float | str | None):

@@ -12,13 +12,15 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from lowtide.errors import UnsupportedError, naming_method
 from lowtide.frontend.aliasing import MutableTensor
-from lowtide.frontend.buffers import Holdings, likely_written
+from lowtide.frontend.aten.complex_table import with_complex_results
+from lowtide.frontend.buffers import Holdings
 from lowtide.frontend.interpreter import Interpreter
 from lowtide.frontend.nesting import tree_of
 from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
-from lowtide.frontend.sizes import Sizes, as_tensor
+from lowtide.frontend.sizes import Sizes
 from lowtide.frontend.symbols import declare_symbols
+from lowtide.frontend.writes import likely_written
 from lowtide.ir import Graph, Node, TensorType, build
 from lowtide.ir.dims import Symbolic
 from lowtide.ir.graph import Kept
@@ -48,7 +50,7 @@ def import_methods(methods: Mapping[str, ExportedProgram], kept: Kept) -> dict[s
 
     guess = {name for exported in methods.values() for name in likely_written(exported)}
     imported, written = attempt(guess)
-    if written != guess:
+    if written != {tensor.name for method in imported for tensor in method.signature.state}:
         imported, _ = attempt(written)
     results = {name: Imported(*method) for name, method in zip(methods, without_idle_state(imported), strict=True)}
     for name, method in results.items():
@@ -98,7 +100,7 @@ def _import(exported: ExportedProgram, state: set[str], kept: Kept) -> tuple[Imp
 
     outputs = [leaf for leaf in leaves if isinstance(leaf, Node)] + [it.last for it in held if it.tensor.is_written]
     graph = fold_quantization(Graph((*inputs, *(it.first for it in held)), tuple(outputs)))
-    kind, *content = tree_of(exported.call_spec.out_spec, iter(leaves))
+    kind, *content = tree_of(exported.call_spec.out_spec, with_complex_results(exported, leaves))
     signature = Signature(parameters, ["tuple" if kind == "list" else kind, *content], tuple(it.tensor for it in held))
     return Imported(graph, signature), written
 
@@ -140,7 +142,7 @@ def _finish(exported: ExportedProgram, results: list[Any], holdings: Holdings) -
     leaves = []
     for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
-            leaves.append(as_tensor(value) if isinstance(value, Symbolic) else value)
+            leaves.append(build.number(value) if isinstance(value, Symbolic) else value)
         elif spec.target in holdings.tensors and spec.kind != OutputKind.USER_INPUT_MUTATION:
             holdings.tensors[spec.target].write(value)
         elif spec.kind != OutputKind.USER_INPUT_MUTATION:

@@ -15,7 +15,7 @@ import torch
 from lowtide.errors import UnsupportedError
 from lowtide.frontend import conditions
 from lowtide.frontend.tensors import dense_dtype
-from lowtide.ir import Node, TensorType, build, dims, ops
+from lowtide.ir import Node, TensorType, build, dims
 from lowtide.ir.dims import Dim, Shape
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
@@ -33,11 +33,6 @@ _FLOAT_FUNCTIONS = {
     "Add": "add", "Mul": "mul", "IntTrueDiv": "div", "FloatTrueDiv": "div", "FloatPow": "pow", "Pow": "pow",
     "Max": "maximum", "Min": "minimum",
 }  # fmt: skip
-
-
-def as_tensor(dim: Dim) -> Node:
-    """A dimension as an int64 tensor without axes."""
-    return build.reshape(build.apply(ops.Iota(dim, 1)), ())
 
 
 def _is_exact(real: Any) -> bool:
@@ -80,7 +75,7 @@ class Sizes:
 
     def type(self, tensor: torch.Tensor) -> TensorType:
         shape = tuple(size if isinstance(size, int) else self.dim(size.node.expr) for size in tensor.shape)
-        return TensorType(shape, dense_dtype(tensor))
+        return TensorType((*shape, 2) if tensor.is_complex() else shape, dense_dtype(tensor))
 
     def dim(self, expression: Any) -> Dim:
         if expression.is_Integer:
@@ -151,4 +146,4 @@ class Sizes:
             return build.unary("sqrt", self.number(expression.args[0]))
         if name in _FLOAT_FUNCTIONS:
             return reduce(lambda a, b: build.binary(_FLOAT_FUNCTIONS[name], a, b), map(self.number, expression.args))
-        return build.cast(as_tensor(self.dim(expression)), FLOAT32)
+        return build.cast(build.number(self.dim(expression)), FLOAT32)

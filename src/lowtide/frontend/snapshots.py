@@ -243,6 +243,19 @@ def keep_values(leaves: Iterable[Any]) -> Callable[[], None]:
     return restore
 
 
+def keep_buffers(model: torch.nn.Module) -> Callable[[], None]:
+    """A function that undoes both writes into the model's buffers and assignments to them."""
+    restore_values = keep_values(model.buffers())
+    registries = [(module._buffers, dict(module._buffers)) for module in model.modules()]
+
+    def restore() -> None:
+        for registry, buffers in registries:
+            registry.update((name, buffer) for name, buffer in buffers.items() if buffer is not None)
+        restore_values()
+
+    return restore
+
+
 @contextmanager
 def preserved(model: torch.nn.Module, safe: Iterable[torch.Tensor] = ()) -> Iterator[Callable[[], None]]:
     """Leave the model as it was, whatever calling it does. Gives a function that also does so meanwhile.

@@ -11,7 +11,7 @@ import torch
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend import trials
-from lowtide.frontend.snapshots import Snapshot, has_values, keep_values, preserved
+from lowtide.frontend.snapshots import Snapshot, has_values, keep_buffers, preserved
 
 _MOST_NAMES = 3
 
@@ -25,21 +25,25 @@ def watching(model: torch.nn.Module) -> Iterator[list[str]]:
     entered: list[Snapshot] = []
     changed: list[str] = []
     buffers = dict(model.named_buffers(remove_duplicate=False))  # the importer makes state of these
+    real_buffers = set(map(id, buffers.values()))
 
     def enter(*_: Any) -> None:
         entered.append(Snapshot(model))
 
     def leave(*_: Any) -> None:
-        for path in entered.pop().changes(Snapshot(model)):
+        before, after = entered.pop(), Snapshot(model)
+        for path in before.changes(after):
             if path not in buffers:
-                changed.append(path)
+                leaf = before.leaves.get(path)
+                if id(leaf) not in real_buffers or after.leaves.get(path) is not leaf:
+                    changed.append(path)  # it is not just another name for a buffer
             elif isinstance(assigned := attrgetter(path)(model), torch.Tensor):
                 owner, _, name = path.rpartition(".")
                 setattr(model.get_submodule(owner), name, assigned.clone())  # export fails if it is an input itself
 
-    # Tracing puts stand-ins in place of parameters and buffers, but writes for real into any other tensor.
+    # Tracing puts stand-ins in place of parameters and buffers, but writes for real into a tensor that it finds elsewhere.
     with (
-        preserved(model, safe=[*model.parameters(), *model.buffers()]),
+        preserved(model, safe=model.parameters()),
         model.register_forward_pre_hook(enter, prepend=True),
         model.register_forward_hook(leave),
     ):
@@ -69,13 +73,7 @@ class _Calls:
 
     def __init__(self, model: torch.nn.Module, reset: Callable[[], None]) -> None:
         self.model, self.reset, self.fresh = model, reset, Snapshot(model)
-        self._reset_values = keep_values(model.buffers())
-        self._registries = [(module._buffers, dict(module._buffers)) for module in model.modules()]
-
-    def _reset_buffers(self) -> None:
-        for registry, buffers in self._registries:
-            registry.update((name, buffer) for name, buffer in buffers.items() if buffer is not None)
-        self._reset_values()
+        self._reset_buffers = keep_buffers(model)
 
     def outcome(self, arguments: Any) -> _Outcome | None:
         try:
@@ -109,12 +107,12 @@ class _Calls:
         return outcome is not None and trials.agree(outcome.results, expected.results, exactly=True)
 
 
-def refuse_state(model: torch.nn.Module, example: Any, changed: list[str]) -> None:
+def refuse_state(model: torch.nn.Module, example: Any, changed: list[str], safe: list[torch.Tensor]) -> None:
     """Two inputs are run in both orders. Neither the results nor what the model goes on to read may depend on that."""
     if any(parameter.is_meta for parameter in model.parameters()):  # the importer has the better message
         return
     other = trials.varied(example)
-    with preserved(model) as reset:
+    with preserved(model, safe) as reset:
         calls = _Calls(model, reset)
         other_first, example_later = calls.in_turn(other, example)
         if other_first is None:

@@ -21,13 +21,13 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 def dense_dtype(tensor: torch.Tensor) -> DType:
     if tensor.layout != torch.strided:
         raise UnsupportedError(f"tensors of the layout {tensor.layout} are not supported: convert with .to_dense()")
-    return numpy_dtype(tensor.dtype)
+    return numpy_dtype(tensor.dtype.to_real())
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A read-only view of the tensor's memory."""
+    """A read-only view of the tensor's memory. A complex one gains a last axis for its two parts."""
     dtype = dense_dtype(tensor)
-    tensor = tensor.detach()
+    tensor = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
     array = (tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).numpy(force=True).view(dtype)
     array.flags.writeable = False
     return array

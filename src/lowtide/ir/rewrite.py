@@ -6,10 +6,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 from lowtide.ir import build
-from lowtide.ir.dims import Symbolic, bind
+from lowtide.ir.dims import Dim, Symbolic, bind
 from lowtide.ir.graph import Graph, Node, originating, topological
 from lowtide.ir.ops import Constant, Input
 
@@ -94,25 +95,34 @@ def transform(graph: Graph, rebuild: Callable[[Node, list[Node]], Node]) -> Grap
     return Graph(inputs, outputs, graph.state_pairs)
 
 
+def _changed(value: Any, change: Callable[[Symbolic], Dim]) -> Any:
+    if isinstance(value, Symbolic):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(_changed(item, change) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{field.name: _changed(getattr(value, field.name), change) for field in fields(value)})
+    return value
+
+
 def bound(value: Any, sizes: Mapping[str, int]) -> Any:
     """An op, or any of its fields, with these values for the symbols."""
-    if isinstance(value, Symbolic):
-        return bind(value, sizes)
-    if isinstance(value, tuple):
-        return tuple(bound(item, sizes) for item in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{field.name: bound(getattr(value, field.name), sizes) for field in fields(value)})
-    return value
+    return _changed(value, partial(bind, sizes=sizes))
 
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """The static graph for these values of the symbols."""
+    return with_dims(graph, partial(bind, sizes=sizes))
+
+
+def with_dims(graph: Graph, change: Callable[[Symbolic], Dim]) -> Graph:
+    """The graph with another dimension for each dynamic one that its ops name."""
 
     def rebuild(node: Node, inputs: list[Node]) -> Node:
         if isinstance(node.op, Constant):
             return node
         if isinstance(node.op, Input):
-            return Node(bound(node.op, sizes))
-        return build.apply(bound(node.op, sizes), *inputs, quant=node.quant)
+            return Node(_changed(node.op, change))
+        return build.apply(_changed(node.op, change), *inputs, quant=node.quant)
 
     return transform(graph, rebuild)

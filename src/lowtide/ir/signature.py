@@ -16,6 +16,7 @@ from lowtide.errors import FormatError, InputError, LowtideError
 Tree: TypeAlias = list[Any]
 
 TENSOR: Tree = ["tensor"]
+COMPLEX: Tree = ["complex"]  # a result whose last axis has the two parts of complex numbers
 DEFAULT_METHOD = "forward"
 STATE_PREFIX = "self."  # of a state input's label, which no parameter's name can then equal
 _PLAIN = (bool, int, float, str, type(None))
@@ -112,7 +113,7 @@ def _is_tree(tree: Any, depth: int = 0) -> bool:
     if depth > _MAX_DEPTH:
         return False
     match tree:
-        case ["tensor"]:
+        case ["tensor" | "complex"]:
             return True
         case ["value", value]:
             return isinstance(value, _PLAIN)
@@ -130,7 +131,7 @@ def _children(tree: Tree) -> list[tuple[Any, Tree]]:
 
 
 def _tensor_paths(tree: Tree, path: str) -> Iterator[str]:
-    if tree == TENSOR:
+    if tree in (TENSOR, COMPLEX):
         yield path
     for key, item in _children(tree):
         yield from _tensor_paths(item, f"{path}_{key}")
@@ -165,6 +166,9 @@ def _filled(tree: Tree, tensors: Iterator[Any]) -> Any:
     match tree[0]:
         case "tensor":
             return next(tensors)
+        case "complex":
+            pairs = np.ascontiguousarray(next(tensors))
+            return pairs.view(np.result_type(pairs.dtype, np.complex64))[..., 0]
         case "value":
             return tree[1]
         case "dict":

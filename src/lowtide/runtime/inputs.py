@@ -43,6 +43,8 @@ def _checked(value: Any, spec: ops.Input, sizes: dict[str, int]) -> np.ndarray:
         raise refused(f"this {type(value).__name__} is no dense array: {error}") from error
     if array.dtype.kind in "OUS":
         raise refused(f"is a {type(value).__name__}: pass a NumPy array or a torch tensor")
+    if array.dtype.kind == "c" and spec.type.shape[-1:] == (2,):  # a program holds the two parts on a last axis
+        array = np.stack([array.real, array.imag], -1)
     if not fits(array.shape, spec.type.shape, sizes):
         raise refused(f"has shape {list(array.shape)}{_shape_hint(array.shape, spec.type.shape, sizes)}")
     if array.dtype != spec.type.dtype and array.dtype.name != spec.type.dtype.name:

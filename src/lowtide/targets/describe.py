@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from lowtide.formats import pte
 from lowtide.ir import Graph, Node, Origin
@@ -62,6 +63,12 @@ def _total_estimates(payloads: Sequence[Payload]) -> dict[str, int]:
     return totals
 
 
+def _is_host_work(placement: Placement, call: pte.Call) -> TypeGuard[pte.KernelCall]:
+    """A target that takes the whole graph updates its state itself."""
+    is_whole = placement.target.emit and not placement.target.falls_back
+    return isinstance(call, pte.KernelCall) and not is_whole
+
+
 def describe(
     placement: Placement,
     signature: Signature,
@@ -90,7 +97,7 @@ def describe(
             }
             for part, payload in zip(delegated, payloads, strict=True)
         ],
-        "host_kernels": dict(Counter(call.operator for call in program.calls if isinstance(call, pte.KernelCall))),
+        "host_kernels": dict(Counter(call.operator for call in program.calls if _is_host_work(placement, call))),
         "fallbacks": [
             _origin(node.origin) | {"limit": refusal.limit, "remedy": refusal.remedy, "node": positions[node]}
             for node, refusal in placement.fallbacks.items()

@@ -7,6 +7,7 @@ from functools import partial
 from lowtide.ir import ops
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.types import FLOAT64
+from lowtide.passes.decompose import expand_foreign
 from lowtide.passes.precision import weights_in_bfloat16
 from lowtide.passes.simplify import nest_concats
 from lowtide.quantize.options import Constraints
@@ -40,5 +41,12 @@ def emit(graph: Graph, number: int) -> Payload:
 def target(name: str, precision: str) -> Target:
     constraints = Constraints(fuses=True, rounds_rows=True)
     return Target(
-        name, check, emit, constraints=constraints, dynamic=True, falls_back=False, prepare=partial(prepare, precision)
+        name,
+        check,
+        emit,
+        (expand_foreign,),
+        constraints=constraints,
+        dynamic=True,
+        falls_back=False,
+        prepare=partial(prepare, precision),
     )

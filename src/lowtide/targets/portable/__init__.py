@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.targets.base import Target
+from lowtide.targets.portable.sampling import KEPT
 from lowtide.targets.portable.support import RULES, check
 from lowtide.targets.portable.weights import share_transposed_weights
 
@@ -20,4 +21,5 @@ def target(name: str, precision: str) -> Target:
         prepare=stage_long_sums,
         dynamic=True,
         falls_back=False,
+        kept=KEPT,
     )

@@ -1,0 +1,33 @@
+"""PyTorch's side of a comparison with a model that has state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowtide.frontend.snapshots import keep_buffers
+from lowtide.frontend.tensors import to_numpy, to_torch
+from lowtide.ir.signature import Signature
+from lowtide.verification.reference import run_pytorch
+
+
+class StatefulReference:
+    """Each call goes on from the state that the last one left. The model's own buffers stay as they are."""
+
+    def __init__(self, exported: Any, signature: Signature) -> None:
+        self._exported = exported
+        self._state = {tensor.name: tensor.initial.copy() for tensor in signature.state}
+
+    def __call__(self, arrays: Sequence[np.ndarray], module: Any = None) -> list[np.ndarray]:
+        module = self._exported.module(check_guards=False) if module is None else module
+        restore = keep_buffers(module)
+        try:
+            for name, values in self._state.items():
+                module.get_buffer(name).detach().copy_(to_torch(values))
+            results = run_pytorch(self._exported, arrays, module)
+            self._state = {name: to_numpy(module.get_buffer(name)).copy() for name in self._state}
+        finally:
+            restore()
+        return results
