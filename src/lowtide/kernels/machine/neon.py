@@ -19,29 +19,56 @@ from lowtide.kernels.ssa.values import SsaValue
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _CAPABILITIES = {"dotprod": (_AT_HWCAP, 1 << 20), "i8mm": (_AT_HWCAP2, 1 << 13), "bf16": (_AT_HWCAP2, 1 << 14)}
 _YIELD_HINT = 1
+_VECTOR_BYTES = 16
 # Instruction schedulers for Arm start the next step's loads early, which takes registers.
 _EARLY_LOADS = 4
 
 
-def _caches(nearest: int, ways: int, private: int, shared: int) -> MachineModel:
-    """From sizes in KiB."""
+def _pipelines(arithmetic: float, loads: float, latency: float = 4) -> MachineModel:
+    """From the 128-bit multiply-adds and loads that a core starts in a cycle. Its caches keep pace with its loads."""
+    server = MachineModel()
     return MachineModel(
-        nearest_cache=nearest << 10, nearest_ways=ways, private_cache=private << 10, shared_cache=shared << 10
+        arithmetic_rate=arithmetic,
+        load_rate=loads,
+        multiply_add_latency=latency,
+        transform_cycles=server.transform_cycles * server.arithmetic_rate / arithmetic,
+        private_rate=min(loads * _VECTOR_BYTES, server.private_rate),
+        shared_rate=min(loads * _VECTOR_BYTES, server.shared_rate),
     )
 
 
-# A chip's maker chooses among the sizes in Arm's manuals, and these are common choices. Where a cluster shares its
-# second level, a core counts on a quarter. The rates and cycles are not measured on Arm.
+def _core(pipelines: MachineModel, nearest: int, ways: int, private: int, shared: int) -> MachineModel:
+    """With caches of these sizes, in KiB."""
+    return replace(
+        pipelines,
+        nearest_cache=nearest << 10,
+        nearest_ways=ways,
+        private_cache=private << 10,
+        shared_cache=shared << 10,
+    )
+
+
+# The rates of the Neoverse cores, the A510 and the A57 are those of LLVM's scheduling models, and the other cores take
+# their nearest relative's. The A53 and the A55 move 64 bits a cycle in each pipeline.
+_LITTLE, _ONE_PIPE = _pipelines(1, 0.5), _pipelines(1, 1, latency=10)
+_N1, _N2, _V1 = _pipelines(2, 2), _pipelines(2, 3), _pipelines(4, 3)
+# A chip's maker chooses the sizes of the caches, and these are common choices. Where a cluster shares its second level,
+# a core counts on a quarter. Nothing here is measured on Arm.
 _MODELS = {
-    "cortex-a35 cortex-a53": _caches(32, 4, 128, 512),
-    "cortex-a55 cortex-a510 cortex-a520": _caches(32, 4, 128, 1024),
-    "cortex-a57": _caches(32, 2, 512, 2048),
-    "cortex-a72": _caches(32, 2, 256, 1024),
-    "cortex-a73": _caches(64, 16, 256, 1024),
-    "cortex-a75": _caches(64, 16, 256, 2048),
-    "cortex-a76 cortex-a77 cortex-a78 cortex-a710 cortex-a715 cortex-a720": _caches(64, 4, 256, 2048),
-    "cortex-x1 cortex-x2 cortex-x3": _caches(64, 4, 512, 4096),
-    "neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2": MachineModel(nearest_cache=64 << 10, nearest_ways=4),
+    "cortex-a35 cortex-a53": _core(_LITTLE, 32, 4, 128, 512),
+    "cortex-a55": _core(_LITTLE, 32, 4, 128, 1024),
+    "cortex-a510 cortex-a520": _core(_N1, 32, 4, 128, 1024),
+    "cortex-a57": _core(_ONE_PIPE, 32, 2, 512, 2048),
+    "cortex-a72": _core(_ONE_PIPE, 32, 2, 256, 1024),
+    "cortex-a73": _core(_ONE_PIPE, 64, 16, 256, 1024),
+    "cortex-a75": _core(_ONE_PIPE, 64, 16, 256, 2048),
+    "cortex-a76 cortex-a77": _core(_N1, 64, 4, 256, 2048),
+    "cortex-a78 cortex-a710 cortex-a715 cortex-a720 cortex-a725": _core(_N2, 64, 4, 256, 2048),
+    "cortex-x1 cortex-x2 cortex-x3 cortex-x4 cortex-x925": _core(_V1, 64, 4, 512, 4096),
+    "neoverse-n1": _core(_N1, 64, 4, 1024, 20 << 10),
+    "neoverse-n2 neoverse-n3": _core(_N2, 64, 4, 1024, 20 << 10),
+    "neoverse-v1 neoverse-v2 neoverse-v3": _core(_V1, 64, 4, 1024, 20 << 10),
+    "apple-m1 apple-m2 apple-m3 apple-m4": _core(_V1, 128, 8, 3 << 10, 12 << 10),
 }
 
 
@@ -103,13 +130,16 @@ class _ByPairs(Microkernel):
     has_plain_lanes = False
 
     def fits(self, rows: int, vectors: int, *, evenly_spaced: bool) -> bool:
-        sums, rights, lefts = rows * vectors, 2, rows // 2
-        return rows in self.heights and sums + rights + lefts + _EARLY_LOADS <= self.registers
+        sums, lefts = rows * vectors, rows
+        return rows in self.heights and sums + lefts + _EARLY_LOADS <= self.registers
 
     def step_cycles(self, model: MachineModel, rows: int, vectors: int) -> float:
         joins = rows // 2
         arithmetic = (rows * vectors * self.instructions + joins) / model.arithmetic_rate
-        return max(arithmetic, (2 * vectors + rows) / model.load_rate, model.multiply_add_latency) + model.loop_cycles
+        return max(arithmetic, (2 * vectors + joins) / model.load_rate, model.multiply_add_latency) + model.loop_cycles
+
+    def steps_at_once(self, *, consecutive: bool) -> int:
+        return 2 if consecutive else 1
 
     def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
         squares = [vector.shuffle(None, [at, at, at + 1, at + 1]) for at in (0, 2) for vector in initial]
@@ -129,8 +159,10 @@ class _ByPairs(Microkernel):
         step: int,
         steps: int,
     ) -> None:
-        terms = [code.read(row, self.term_element) for row in rows]
-        lefts = [upper.splat(2).with_lane(1, lower) for upper, lower in zip(terms[::2], terms[1::2], strict=True)]
+        terms = [code.read(row, self.term_element, steps) for row in rows]
+        lefts = [
+            upper.shuffle(lower, [step, steps + step]) for upper, lower in zip(terms[::2], terms[1::2], strict=True)
+        ]
         for vector, right in enumerate(rights):
             for half in (0, 1):
                 columns = right.shuffle(None, [2 * half, 2 * half + 1])
