@@ -1,0 +1,252 @@
+"""Attention, with a softmax that is updated for each chunk of keys.
+
+Many queries lie across the lanes, so that keys and values are read where they are, a number at a time, and no lanes
+have to be combined. A query on its own has its terms across the lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from lowtide.ir.dims import Dim, static, upper_bound
+from lowtide.ir.memory import align
+from lowtide.kernels.emit.elementwise import exp_saturating
+from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
+from lowtide.kernels.machine.model import CACHE_LINE
+from lowtide.kernels.place.attention import BATCHES, HEADS, ROWS, TERMS
+from lowtide.kernels.place.views import View
+from lowtide.kernels.plan.attention import QUERY_VECTORS, AttentionPlan
+from lowtide.kernels.ssa.lanes import fold_lanes, transpose
+from lowtide.kernels.ssa.values import Index, Offset, SsaValue
+
+_CHUNK = 96  # keys whose scores are on the stack at once: whole tiles and whole vectors
+_LOWEST = float(np.finfo(np.float32).min)  # the peak before any key, finite so that -inf less it is not NaN
+_LONE_VECTORS = 8  # of a lone query's result, that are summed at once
+_LONE_SHARE = 4  # if one in so many lanes or fewer would be filled, the queries go one by one
+
+
+def _larger(a: SsaValue, b: SsaValue) -> SsaValue:
+    """NaN may be lost here, since its exponential is NaN."""
+    return (a > b).select(a, b)
+
+
+class _Vectors:
+    """Lines of `width` float vectors on the stack."""
+
+    def __init__(self, kernel: Kernel, lines: int, width: int = 1) -> None:
+        self.kernel, self.width = kernel, width
+        self.start = kernel.stack(4 * kernel.lanes * lines * width)
+
+    def _address(self, line: Index, vector: Index) -> SsaValue:
+        return self.kernel.address(self.start, line * self.width + vector, 4 * self.kernel.lanes)
+
+    def __getitem__(self, at: tuple[Index, Index]) -> SsaValue:
+        return self.kernel.load(self._address(*at), "float", self.kernel.lanes)
+
+    def __setitem__(self, at: tuple[Index, Index], value: SsaValue) -> None:
+        self.kernel.store(self._address(*at), value)
+
+
+class _Head:
+    """One head of one batch."""
+
+    def __init__(self, kernel: Kernel, plan: AttentionPlan, stack: Sequence[_Vectors], batch: Index, head: Index):
+        self.kernel, self.plan, self.batch, self.head = kernel, plan, batch, head
+        self.queries, self.scores, self.sums = stack
+        self.depth, self.width = static(plan.keys.shape[TERMS]), static(plan.values.shape[TERMS])
+
+    def _at(self, view: View, row: Index, term: Index = 0) -> dict[tuple[int, ...], Index]:
+        heads, own = self.plan.output.shape[HEADS], view.shape[HEADS]
+        head = self.head if own in (1, heads) else self.head // (static(heads) // static(own))
+        return {(BATCHES,): self.batch, (HEADS,): head, (ROWS,): row, (TERMS,): term}
+
+    def _pointer(self, view: View, row: Index, term: Index = 0) -> SsaValue:
+        return self.kernel.pointer(view, offset_of(view, self._at(view, row, term)))
+
+    def _across_rows(self, view: View, row: Index, term: Index = 0) -> SsaValue:
+        return self.kernel.get(view, VectorSite(self._at(view, row, term), ROWS, self.kernel.lanes))
+
+    def _chunks(self, end: Index, state: list[SsaValue]) -> Iterator[tuple[Index, Index]]:
+        """The first key and the number of keys in each."""
+        for first in self.kernel.loop(0, end, _CHUNK, state):
+            yield first, self.kernel.smaller(Offset(self.kernel.integer(end)) - first, _CHUNK)
+
+    def _keys(self, first: Index, count: int) -> list[Index]:
+        """Those past the last repeat it."""
+        length = self.plan.keys.shape[ROWS]
+        is_whole = isinstance(length, int) and length % count == 0
+        return [first + key if is_whole else self.kernel.smaller(first + key, length - 1) for key in range(count)]
+
+    def _soften(self, state: list[SsaValue], lines: Index, across: Callable[[SsaValue], SsaValue]) -> list[SsaValue]:
+        """Turn a chunk's scores into weights. It gives the factors by which the earlier ones have shrunk.
+
+        `state` has the peaks so far, and then the sums of weights. `across` shares a peak among its query's lanes.
+        """
+        kernel, count = self.kernel, len(state) // 2
+        peaks = state[:count]
+        for line in kernel.loop(0, lines, 1, peaks, entered=True):
+            peaks[:] = [_larger(self.scores[line, vector], peak) for vector, peak in enumerate(peaks)]
+        peaks = list(map(across, peaks))
+        factors = [exp_saturating(old - new) for old, new in zip(state, peaks, strict=False)]
+        totals = [total * factor for total, factor in zip(state[count:], factors, strict=True)]
+        for line in kernel.loop(0, lines, 1, totals, entered=True):
+            for vector, peak in enumerate(peaks):
+                self.scores[line, vector] = weight = exp_saturating(self.scores[line, vector] - peak)
+                totals[vector] += weight
+        state[:] = [*peaks, *totals]
+        return factors
+
+    def _reciprocal(self, total: SsaValue) -> SsaValue:
+        return total.equals(0).select(0, 1 / total) if self.plan.op.masked else 1 / total
+
+    def attend_tile(self, first: Index, vectors: int, own: tuple[Index, Index]) -> None:
+        """For vectors of queries from `first`, of which those within `own` are stored."""
+        kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
+        for vector in kernel.loop(0, vectors):
+            for term, count in kernel.tiles(self.depth, lanes):
+                places = [self._pointer(plan.queries, first + vector * lanes + row, term) for row in range(lanes)]
+                for at, column in enumerate(transpose([kernel.read_run(it, "float", count) for it in places])[:count]):
+                    self.queries[term + at, vector] = column * plan.op.scale
+            for term in kernel.loop(0, align(self.width, lanes)):
+                self.sums[term, vector] = kernel.floats(0)
+        end: Index = plan.keys.shape[ROWS]
+        if plan.ends:
+            ends = [self._across_rows(plan.ends, first + vector * lanes) for vector in range(vectors)]
+            end = Offset(fold_lanes([kernel.maximum(ends[0], ends[-1])], kernel.maximum).lane(0).convert("sext", "i64"))
+        state = [kernel.floats(_LOWEST)] * vectors + [kernel.floats(0)] * vectors
+        for start, keys in self._chunks(end, state):
+            self._score_tile(first, vectors, start, keys)
+            self._add_tile(self._soften(state, keys, lambda peak: peak), start, keys)
+        for vector, total in enumerate(state[vectors:]):
+            self.scores[0, vector] = self._reciprocal(total)
+        for vector in kernel.loop(0, vectors):
+            self._store_tile(first + vector * lanes, vector, own)
+
+    def _score_tile(self, first: Index, vectors: int, start: Index, keys: Index) -> None:
+        kernel, plan, mask = self.kernel, self.plan, self.plan.mask
+        for line in kernel.loop(0, keys, plan.height, entered=True):
+            chosen = self._keys(start + line, plan.height)
+            rows = [self._pointer(plan.keys, key) for key in chosen]
+            totals = [kernel.floats(0)] * (len(rows) * vectors)
+            for term in kernel.loop(0, self.depth, 1, totals):
+                self._multiply_add(totals, [kernel.address(row, term, 4) for row in rows], self.queries, term)
+            for index, total in enumerate(totals):
+                key, vector = divmod(index, vectors)
+                bias = mask and self._across_rows(mask, first + vector * kernel.lanes, chosen[key])
+                self.scores[line + key, vector] = total if bias is None else total + bias
+
+    def _multiply_add(self, totals: list[SsaValue], numbers: Sequence[SsaValue], lines: _Vectors, line: Index) -> None:
+        """Add each number in memory times the vectors of a line."""
+        rights = [lines[line, vector] for vector in range(len(totals) // len(numbers))]
+        for row, number in enumerate(numbers):
+            left = self.kernel.read(number, "float").splat(self.kernel.lanes)
+            for index, right in enumerate(rights, row * len(rights)):
+                totals[index] = left.fma(right, totals[index])
+
+    def _add_tile(self, factors: Sequence[SsaValue], start: Index, keys: Index) -> None:
+        kernel = self.kernel
+        for term, count in kernel.tiles(self.width, self.plan.height):
+            cells = [(term + at, vector) for at in range(count) for vector in range(len(factors))]
+            totals = [kernel.floats(0)] * len(cells)
+            for key in kernel.loop(0, keys, 1, totals, entered=True):
+                row = self._pointer(self.plan.values, start + key, term)
+                self._multiply_add(totals, [kernel.address(row, at, 4) for at in range(count)], self.scores, key)
+            for cell, total in zip(cells, totals, strict=True):
+                self.sums[cell] = self.sums[cell].fma(factors[cell[1]], total)
+
+    def _store_tile(self, first: Index, vector: Index, own: tuple[Index, Index]) -> None:
+        kernel, lanes = self.kernel, self.kernel.lanes
+        low, high = kernel.larger(own[0] - first, 0), kernel.smaller(own[1] - first, lanes)
+        for term, count in kernel.tiles(self.width, lanes):
+            reciprocal = self.scores[0, vector]
+            for row, results in enumerate(
+                transpose([self.sums[term + at, vector] * reciprocal for at in range(count)])
+            ):
+                self.scores[1 + row, 0] = results
+            for line in kernel.loop(low, high):
+                kernel.write_run(self._pointer(self.plan.output, first + line, term), self.scores[1 + line, 0], count)
+
+    def attend_alone(self, row: Index) -> None:
+        kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
+        end: Index = plan.keys.shape[ROWS]
+        if plan.ends:
+            end = Offset(kernel.read(self._pointer(plan.ends, row), "i32").convert("sext", "i64"))
+        for vector in kernel.loop(0, align(self.width, lanes) // lanes):
+            self.sums[vector, 0] = kernel.floats(0)
+        state = [kernel.floats(_LOWEST), kernel.floats(0)]
+        for start, keys in self._chunks(end, state):
+            self._score_alone(row, start, keys)
+            (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], _larger))
+            self._add_alone(factor, start, keys)
+        reciprocal = self._reciprocal(fold_lanes([state[1]], SsaValue.__add__))
+        for term, count in kernel.tiles(self.width, lanes):
+            kernel.write_run(self._pointer(plan.output, row, term), self.sums[term // lanes, 0] * reciprocal, count)
+
+    def _score_alone(self, row: Index, start: Index, keys: Index) -> None:
+        kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
+        for first in kernel.loop(0, keys, lanes, entered=True):
+            chosen = self._keys(start + first, lanes)
+            rows = [self._pointer(plan.keys, key) for key in chosen]
+            totals = [kernel.floats(0)] * lanes
+            for term, count in kernel.tiles(self.depth, lanes, state=totals):
+                query = kernel.read_run(self._pointer(plan.queries, row, term), "float", count) * plan.op.scale
+                terms = [kernel.read_run(kernel.address(it, term, 4), "float", count) for it in rows]
+                totals[:] = [query.fma(key, total) for key, total in zip(terms, totals, strict=True)]
+            for key in chosen:  # the values are wanted next
+                for term in range(0, self.width, CACHE_LINE // 4):
+                    kernel.prefetch(self._pointer(plan.values, key, term))
+            scores = fold_lanes(totals, SsaValue.__add__)
+            if plan.mask:
+                biases = kernel.floats(0)
+                for lane, key in enumerate(chosen):
+                    biases = biases.with_lane(lane, kernel.read(self._pointer(plan.mask, row, key), "float"))
+                scores += biases
+            exists = kernel.vector(range(lanes), "i32") < kernel.integer(keys - first).convert("trunc", "i32").splat(
+                lanes
+            )
+            self.scores[first // lanes, 0] = exists.select(scores, -math.inf)
+
+    def _add_alone(self, factor: SsaValue, start: Index, keys: Index) -> None:
+        kernel, lanes = self.kernel, self.kernel.lanes
+        for term, count in kernel.tiles(self.width, _LONE_VECTORS * lanes):
+            counts = [min(lanes, count - at) for at in range(0, count, lanes)]
+            totals = [kernel.floats(0)] * len(counts)
+            for key in kernel.loop(0, keys, 1, totals, entered=True):
+                place = kernel.address(self.scores.start, key // lanes * lanes * (self.scores.width - 1) + key, 4)
+                weight = kernel.load(place, "float").splat(lanes)
+                for vector, length in enumerate(counts):
+                    values = self._pointer(self.plan.values, start + key, term + vector * lanes)
+                    totals[vector] = weight.fma(kernel.read_run(values, "float", length), totals[vector])
+            for vector, total in enumerate(totals):
+                self.sums[term // lanes + vector, 0] = self.sums[term // lanes + vector, 0].fma(factor, total)
+
+
+def _tiled_rows(kernel: Kernel, rows: Dim) -> Index:
+    """How many of a head's first queries go in tiles. It is the same for any call, so that a result's bits are too."""
+    count, lanes = kernel.integer(rows), kernel.lanes
+    rest = count & lanes - 1
+    return Offset(((count < lanes) | (rest * _LONE_SHARE <= lanes)).select(count - rest, count))
+
+
+def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
+    lanes, (_, heads, rows, width) = kernel.lanes, plan.output.shape
+    lines = static(plan.keys.shape[TERMS]), _CHUNK, align(static(width), lanes)
+    stack = [_Vectors(kernel, count, QUERY_VECTORS) for count in lines]
+    (first, end), tiled = kernel.span("queries"), _tiled_rows(kernel, rows)
+    for number in kernel.over((first // rows, (end - 1) // rows + 1)):
+        head = _Head(kernel, plan, stack, number // heads, number % heads)
+        start, stop = kernel.larger(first - number * rows, 0), kernel.smaller(end - number * rows, rows)
+        row, last = start, kernel.smaller(stop, tiled)
+        for vectors in range(min(QUERY_VECTORS, upper_bound(rows) // lanes), 0, -1):
+            size = vectors * lanes
+            # A tile leaves to a narrower one what that can do, and steps back rather than pass the last query.
+            limit = Offset((kernel.integer(rows) < size).select(0, kernel.integer(last - (size - lanes))))
+            for own in kernel.loop(row, limit, size):
+                head.attend_tile(kernel.smaller(own, rows - size), vectors, (own, last))
+            row = row + (kernel.larger(limit - row, 0) + (size - 1)) // size * size
+        if not (isinstance(rows, int) and rows % lanes == 0):
+            for row in kernel.loop(kernel.larger(start, tiled), stop):
+                head.attend_alone(row)
