@@ -49,8 +49,11 @@ def test_a_language_model_that_transformers_exports_runs_on_the_stock_runtime():
     chat, model = example("chat"), language_model()
     expected = likeliest(model, [5, 9], 5)
     model.generation_config.update(cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 8})
-    program = lowtide.compile(convert_and_export_with_cache(model), target="xnnpack")
-    assert list(itertools.islice(chat.generate(program, [5, 9], 0, chunk=1), 5)) == expected
+    tokens = torch.export.Dim("tokens", max=4)
+    shapes = {"input_ids": {1: tokens}, "cache_position": {0: tokens}}
+    exported = convert_and_export_with_cache(model, torch.tensor([[1, 2]]), torch.arange(2), shapes)
+    program = lowtide.compile(exported, target="xnnpack")
+    assert list(itertools.islice(chat.generate(program, [5, 9], 0), 5)) == expected
 
 
 def test_transcribe():

@@ -160,6 +160,8 @@ class Interpreter:
 
     def _import(self, call: _Call) -> Any:
         op, (args, kwargs) = call.op, call.decoded()
+        if "as_strided" in str(op.target) and not _is_dense(call.node.args[0].meta["val"]):
+            raise UnsupportedError("it depends on how its argument lies in memory: pass it a contiguous clone()")
         if (suits := self.kept.get(str(op.target))) and call.expected is not None:
             with suppress(UnsupportedError):  # it takes a dynamic size
                 if suits(whole := fallback.foreign(op.target, args, kwargs, call.expected)):
@@ -171,8 +173,6 @@ class Interpreter:
             raise UnsupportedError("it draws random numbers. If the model is in training mode, call model.eval()")
         if op.mutates:
             raise UnsupportedError("it writes into its arguments")
-        if "as_strided" in str(op.target) and not _is_dense(call.node.args[0].meta["val"]):
-            raise UnsupportedError("it depends on how its argument lies in memory: pass it a contiguous clone()")
         if not has_complex(call.node) and (constants := fallback.fold(op.target, args, kwargs)) is not None:
             return constants
         if call.expected is None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, TensorArgument
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend import conditions
@@ -77,10 +78,15 @@ def declare_symbols(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor
 
 
 def _guards(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor]) -> Iterator[Condition]:
+    specs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    positions = [position for position, spec in enumerate(specs) if isinstance(spec, TensorArgument)]
+    # This is how a strict export names its inputs.
+    numbered = {("flat_args", str(at)): tensor for at, tensor in zip(positions, inputs.values(), strict=True)}
+
     def size(match: re.Match[str]) -> str:
         path = [key.strip("'\"") for key in match[1][1:-1].split("][")]
         # The name of a `**kwargs` parameter is no part of a label.
-        tensor = inputs.get("_".join(path), inputs.get("_".join(path[1:])))
+        tensor = numbered.get(tuple(path), inputs.get("_".join(path), inputs.get("_".join(path[1:]))))
         return match[0] if tensor is None else source(tensor.shape[int(match[2])])
 
     for code in exported._guards_code:
