@@ -33,6 +33,9 @@ def binary(function: str, a: Value, b: Value) -> Node:
     return build.binary(function, a, b)
 
 
+mul = partial(binary, "mul")
+
+
 def _holds(dtype: DType, value: Value) -> bool:
     """Whether a factor survives in 16 bits. PyTorch keeps it in float32."""
     if isinstance(value, Node):
@@ -209,17 +212,22 @@ def cosh(x: Node) -> Node:
     return add(binary("mul", gap, binary("mul", gap, 0.5)), 1)
 
 
+def erfc_times_growth(x: Node) -> Node:
+    """`erfc(x) * exp(x * x)`, where `x` is not negative."""
+    t = div(2, add(x, 2))
+    rest = sub(1, t)
+    series: Value = _ERFC_SERIES[-1]
+    for coefficient in _ERFC_SERIES[-2::-1]:
+        series = add(mul(rest, series), coefficient)
+    return mul(t, series)
+
+
 @imports("erfc")
 def erfc(x: Node) -> Node:
     """`1 - erf(x)` would lose the tail, which is what this function is for."""
     x = floating(x)
-    t, side = div(2, add(build.unary("abs", x), 2)), sign(x)
-    rest = sub(1, t)
-    series: Value = _ERFC_SERIES[-1]
-    for coefficient in _ERFC_SERIES[-2::-1]:
-        series = add(binary("mul", rest, series), coefficient)
-    tail = binary("mul", binary("mul", t, series), build.unary("exp", build.unary("neg", square(x))))
-    return add(sub(1, side), binary("mul", side, tail))
+    tail = mul(erfc_times_growth(build.unary("abs", x)), build.unary("exp", build.unary("neg", square(x))))
+    return add(sub(1, side := sign(x)), mul(side, tail))
 
 
 @imports("clamp", "clip")
@@ -257,6 +265,15 @@ def logical_not(x: Node) -> Node:
 @imports("isnan")
 def isnan(x: Node) -> Node:
     return build.binary("ne", x, x)
+
+
+def _ignoring_nan(function: str, a: Node, b: Node) -> Node:
+    a, b = promote(a, b)
+    return build.where(isnan(a), b, build.where(isnan(b), a, binary(function, a, b)))
+
+
+imports("fmax")(partial(_ignoring_nan, "maximum"))
+imports("fmin")(partial(_ignoring_nan, "minimum"))
 
 
 @imports("isinf")

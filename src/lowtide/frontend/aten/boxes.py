@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from lowtide.frontend.aten.arithmetic import add, binary
-from lowtide.frontend.aten.operands import fixed, tensor, with_axis
-from lowtide.frontend.aten.selection import flattened, true_positions
+from lowtide.frontend.aten.operands import fixed, flattened, tensor, with_axis
+from lowtide.frontend.aten.selection import true_positions
 from lowtide.frontend.aten.sequences import in_order
 from lowtide.frontend.aten.table import imports
 from lowtide.frontend.counted import Counted

@@ -14,7 +14,6 @@ from lowtide.frontend.aten.table import Declined
 from lowtide.ir import Node, TensorType, build
 
 _LARGEST_MULTIPLIED_POWER = 16
-_mul = partial(binary, "mul")
 
 imports_complex("view_as_real", "view_as_real_copy")(lambda z: z.pairs)
 imports_complex("view_as_complex", "view_as_complex_copy")(Complex)
@@ -39,7 +38,7 @@ def conj(z: Complex) -> Complex:
 
 @imports_complex("polar")
 def polar(length: Node, angle: Node) -> Complex:
-    return Complex.of(*(_mul(length, build.unary(function, angle)) for function in ("cos", "sin")))
+    return Complex.of(*(arithmetic.mul(length, build.unary(function, angle)) for function in ("cos", "sin")))
 
 
 @imports_complex("abs", "absolute")
@@ -68,7 +67,7 @@ def _bilinear(product: Callable[[Any, Any], Node], a: Any, b: Any) -> Complex:
     return Complex.of(sub(product(p, r), product(q, s)), add(product(p, s), product(q, r)))
 
 
-mul = imports_complex("mul", "multiply")(partial(_bilinear, _mul))
+mul = imports_complex("mul", "multiply")(partial(_bilinear, arithmetic.mul))
 imports_complex("matmul", "mm", "bmm", "mv", "dot")(partial(_bilinear, products.matmul))
 
 
@@ -93,7 +92,7 @@ def div(a: Any, b: Any, rounding_mode: None = None) -> Complex:
         return Complex.of(*(binary("div", part, b) for part in parts_of(a)))
     scale = magnitude_of(*b.parts)  # so that the squares neither overflow nor vanish
     b = div(b, scale)
-    return div(mul(a, conj(b)), _mul(add(*map(arithmetic.square, b.parts)), scale))
+    return div(mul(a, conj(b)), arithmetic.mul(add(*map(arithmetic.square, b.parts)), scale))
 
 
 imports_complex("reciprocal")(partial(div, 1))
@@ -114,7 +113,7 @@ def power(z: Any, exponent: Any) -> Complex:
     if not isinstance(z, Complex) or not isinstance(exponent, int | float):
         raise Declined
     if exponent not in range(1, _LARGEST_MULTIPLIED_POWER + 1):
-        return polar(arithmetic.power(magnitude(z), exponent), _mul(angle(z), exponent))
+        return polar(arithmetic.power(magnitude(z), exponent), arithmetic.mul(angle(z), exponent))
     if exponent == 1:
         return z
     half = power(z, exponent // 2)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lowtide.frontend.aten.arithmetic import add, binary
+from lowtide.frontend.aten.arithmetic import add, binary, clamp
+from lowtide.frontend.aten.creation import filled
 from lowtide.frontend.aten.operands import axis_of, tensor, with_axis
 from lowtide.frontend.aten.selection import selected
 from lowtide.frontend.aten.table import Declined, imports
@@ -98,6 +99,18 @@ def index(x: Node, indices: Sequence[Node | None]) -> Node | Counted:
         return selected(x, len(skipped), last)
     merged, _, axis, offsets = _merged(x, integer_indices(indices))
     return take(merged, axis, offsets)
+
+
+def held_in_range(x: Node, indices: Sequence[Node | None]) -> list[Node | None]:
+    return [it and clamp(it, -size, size - 1) for it, size in zip(indices, x.shape, strict=False)]
+
+
+@imports("_unsafe_masked_index")
+def index_where(x: Node, mask: Node, indices: Sequence[Node | None], fill: float, *, result: TensorType) -> Node:
+    if x.type.size == 0:
+        return filled(fill, result=result)
+    merged, _, axis, offsets = _merged(x, integer_indices(held_in_range(x, indices)))
+    return build.where(mask, take(merged, axis, offsets), tensor(fill, x.dtype))
 
 
 def put_at_fixed_indices(x: Node, indices: dict[int, Node], values: Node) -> Node:

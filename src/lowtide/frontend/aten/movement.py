@@ -125,6 +125,11 @@ def select_scatter(x: Node, part: Node, dim: int, index: Dim) -> Node:
     return write_through(lambda base: select(base, dim, index), x, tensor(part, x.dtype))
 
 
+@imports("diagonal_scatter")
+def diagonal_scatter(x: Node, part: Node, *where: Any) -> Node:
+    return write_through(lambda base: diagonal(base, *where, result=part.type), x, tensor(part, x.dtype))
+
+
 @imports("cat", "concat", "concatenate")
 def cat(parts: Sequence[Node], dim: int = 0, *, result: TensorType) -> Node:
     # An empty vector may be joined to tensors of any rank.

@@ -51,6 +51,10 @@ def with_axis(x: Node, axis: int) -> Node:
     return build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
+def flattened(x: Node) -> Node:
+    return build.reshape(x, [x.type.size])
+
+
 def moved_axis(x: Node, source: int, destination: int) -> Node:
     order = [axis for axis in range(x.rank) if axis != source % x.rank]
     order.insert(destination % x.rank, source % x.rank)

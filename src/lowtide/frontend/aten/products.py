@@ -55,6 +55,13 @@ def add_product(addend: Node, a: Node, b: Node, beta: float = 1, alpha: float = 
     return add(y, addend, beta) if beta else y
 
 
+@imports("addbmm")
+def add_products(addend: Node, a: Node, b: Node, **factors: float) -> Node:
+    terms = a.shape[0] * a.shape[2]
+    a, b = build.reshape(moved_axis(a, 0, 1), (a.shape[1], terms)), build.reshape(b, (terms, b.shape[2]))
+    return add_product(addend, a, b, **factors)
+
+
 @imports("bilinear")
 def bilinear(a: Node, b: Node, weight: Node, bias: Node | None = None) -> Node:
     outputs, rows, columns = weight.shape

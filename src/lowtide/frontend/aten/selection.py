@@ -8,17 +8,13 @@ from typing import Any
 import numpy as np
 
 from lowtide.frontend.aten.arithmetic import add, binary, sub
-from lowtide.frontend.aten.operands import axis_of, with_axis
+from lowtide.frontend.aten.operands import axis_of, flattened, with_axis
 from lowtide.frontend.aten.sequences import cumulate, in_order
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import Dim, product
 from lowtide.ir.types import BOOL, INT32, INT64
-
-
-def flattened(x: Node) -> Node:
-    return build.reshape(x, [x.type.size])
 
 
 def _zeros(length: Dim) -> Node:

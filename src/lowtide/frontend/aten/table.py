@@ -45,7 +45,7 @@ IMPORTERS: dict[str, Importer] = {}
 
 _IGNORED = (
     "aten._assert_tensor_metadata", "aten._assert_scalar", "aten._assert_async", "aten.sym_constrain_range",
-    "aten.sym_constrain_range_for_size",
+    "aten.sym_constrain_range_for_size", "aten._linalg_check_errors",
 )  # fmt: skip
 
 

@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from lowtide.frontend.aten.arithmetic import add, binary
-from lowtide.frontend.aten.indexing import integer_indices, put_at_fixed_indices
-from lowtide.frontend.aten.operands import Value, axis_of, moved_axis, tensor
+from lowtide.frontend.aten.indexing import held_in_range, integer_indices, put_at_fixed_indices
+from lowtide.frontend.aten.operands import Value, axis_of, flattened, moved_axis, tensor
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, build, ops
 from lowtide.ir.dims import Dim, product
@@ -45,7 +45,7 @@ def _neutral(combine: ops.Combination, x: Node) -> float:
     return low if combine == "maximum" else high
 
 
-def _reduced(x: Node, axis: int, index: Node, updates: Node, reduce: str | None, include_self: bool) -> Node:
+def reduced(x: Node, axis: int, index: Node, updates: Node, reduce: str | None, include_self: bool = True) -> Node:
     combine = _COMBINATIONS[reduce]
     if not include_self:
         x = put(x, build.broadcast(build.scalar(_neutral(combine, x), x), updates.shape), {axis: index})
@@ -82,7 +82,7 @@ def scatter(
     corner = {other: size for other, size in enumerate(index.shape) if other != axis}
     if isinstance(index.op, ops.Broadcast) and index.inputs[0].shape[axis] == index.shape[axis]:
         (index,) = index.inputs  # so that whole slices move at once
-    change = partial(_reduced, axis=axis, index=index, updates=updates, reduce=reduce, include_self=include_self)
+    change = partial(reduced, axis=axis, index=index, updates=updates, reduce=reduce, include_self=include_self)
     return build.reshape(_within(build.with_rank(x, rank), corner, change), x.shape)
 
 
@@ -96,7 +96,7 @@ def index_reduce(
     axis, whole = axis_of(x, dim), build.with_rank(x, max(x.rank, 1))
     updates = build.reshape(tensor(source, x.type.real.dtype), ops.replaced(whole.shape, axis, index.type.size))
     index = build.reshape(index, [index.type.size])
-    return build.reshape(_reduced(whole, axis, index, updates, reduce, include_self), x.shape)
+    return build.reshape(reduced(whole, axis, index, updates, reduce, include_self), x.shape)
 
 
 @imports("index_add")
@@ -112,8 +112,13 @@ def index_fill(x: Node, dim: int, index: Node, value: Value) -> Node:
 
 @imports("put")
 def put_flat(x: Node, index: Node, source: Node, accumulate: bool = False) -> Node:
-    cells, index, source = (build.reshape(it, [it.type.size]) for it in (x, index, source))
+    cells, index, source = map(flattened, (x, index, source))
     return build.reshape(index_put(cells, [index], source, accumulate), x.shape)
+
+
+@imports("_unsafe_masked_index_put_accumulate")
+def put_where(x: Node, mask: Node, indices: Sequence[Node | None], values: Node) -> Node:
+    return index_put(x, held_in_range(x, indices), build.where(mask, values, 0), True) if x.type.size != 0 else x
 
 
 @imports("index_put", "_unsafe_index_put")

@@ -7,7 +7,7 @@ from typing import Any
 from lowtide.frontend.aten.arithmetic import add, binary
 from lowtide.frontend.aten.indexing import take
 from lowtide.frontend.aten.operands import Sizes, axis_of, moved_axis, per_axis, with_axis, without_axes
-from lowtide.frontend.aten.table import Declined, imports
+from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build
 from lowtide.ir.dims import Dim, larger
 from lowtide.ir.memory import ceil_div
@@ -45,7 +45,7 @@ def windows(x: Node, axis: int, size: Dim, step: int, count: Dim) -> Node:
 @imports("unfold", "unfold_copy")
 def unfold(x: Node, dim: int, size: Dim, step: int, *, result: TensorType) -> Node:
     if x.rank == 0:
-        raise Declined
+        return resized(build.with_rank(x, 1), 0, size)
     axis = axis_of(x, dim)
     return moved_axis(windows(x, axis, size, step, result.shape[axis]), axis + 1, -1)
 

@@ -20,6 +20,7 @@ MASK = Data(IMAGE.shape, "mask")
 NAN = Data(IMAGE.shape, "nan")
 INFINITE = Data(IMAGE.shape, "infinite")
 INDICES = Data((2, 5), "indices")
+SOUND = Data((2, 200))
 _BAG = "nn.EmbeddingBag(3, 8, padding_idx=1)"
 
 
@@ -268,11 +269,20 @@ _SEQUENCES = [
     _code("nonzero_static", "torch.nonzero_static(x, size=30)", Data((4, 9), "mask")),
 ]
 
+_SPECTRA = [
+    _code("fft", "z = torch.fft.fft(x, dim=1); z.real, z.imag, torch.fft.ifft(z * z, n=6, norm='ortho').abs()"),
+    _code("rfft2 and irfft2", "torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.rfft2(y).conj(), (6, 7))", IMAGE, IMAGE),
+    _code("stft", "x.stft(64, 16, 48, torch.hann_window(48), return_complex=True)[..., :-1].abs() ** 2", SOUND),
+    _code("istft", "torch.complex(x, y).istft(12, 4, window=torch.hann_window(12))", *[Data((2, 7, 9))] * 2),
+    _code("complex arithmetic", "z = torch.complex(x, y); torch.view_as_real((z / (z + 3j)).exp() - z**2)", IMAGE, ROW),
+    _code("polar", "z = torch.polar(x, y.tanh()); z.angle(), (z @ z.mT).real, z.sum(1).imag", POSITIVE, IMAGE),
+]
+
 OPERATOR_CASES: dict[str, Case] = {
     case.name: case
     for family in (
         _CONVOLUTIONS, _PRODUCTS, _NORMALIZATIONS, _ACTIVATIONS, _ARITHMETIC, _LOGIC, _REDUCTIONS, _RESIZES, _MOVEMENT,
-        _INDEXING, _SEQUENCES,
+        _INDEXING, _SEQUENCES, _SPECTRA,
     )
     for case in family
 }  # fmt: skip
