@@ -15,6 +15,30 @@ _ABOVE_ANY_HALF = 1.75e38
 _MORE_THAN_ANY_ROW = 2.0**40
 
 
+def share_heads(node: Node) -> Node | None:
+    """Where several heads of queries share their keys or values, they are more rows of one product, with no copies."""
+    if not isinstance(node.op, ops.MatMul) or node.rank < 3:
+        return None
+    a, b = node.inputs
+    last_two = (*range(node.rank - 2), node.rank - 1, node.rank - 2)
+    is_transposed = b.op == ops.Transpose(last_two)
+    repeated = b.inputs[0] if is_transposed else b
+    if not isinstance(repeated.op, ops.Reshape) or not isinstance(repeated.inputs[0].op, ops.Broadcast):
+        return None
+    (stretched,), (heads,) = repeated.inputs, repeated.inputs[0].inputs
+    if heads.rank != node.rank + 1 or any(x.quant != b.quant for x in (repeated, stretched, heads)):
+        return None
+    *batch, groups, count, rows, columns = stretched.shape
+    is_repeat = heads.shape == (*batch, groups, 1, rows, columns) and repeated.shape[-2:] == (rows, columns)
+    if not is_repeat or not a.shape[:-2] == repeated.shape[:-2] == (*batch, groups * count):
+        return None
+    b = build.reshape(heads, (*batch, groups, rows, columns))
+    a = build.reshape(a, (*batch, groups, count * a.shape[-2], a.shape[-1]))
+    return build.reshape(
+        Node(node.op, [a, build.transpose(b, last_two) if is_transposed else b], node.quant), node.shape
+    )
+
+
 def unmask_softmaxes(graph: Graph) -> Graph:
     """A plain softmax gives NaN for a row that its mask hides wholly, where attention gives zeros.
 

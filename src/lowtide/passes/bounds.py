@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lowtide.ir import Node, ops
+from lowtide.ir.dims import lower_bound, upper_bound
 from lowtide.ir.types import BOOL, INTEGERS
 
 Bounds: TypeAlias = tuple[int, int]
@@ -45,6 +46,8 @@ def _derived(x: Node, of: Callable[[Node], Bounds]) -> Bounds | None:
     match x.op:
         case ops.Constant():
             return (int(x.data.min()), int(x.data.max())) if x.data.size else (0, 0)
+        case ops.Iota(start, size):
+            return _span(lower_bound(start), upper_bound(start + size) - 1)
         case ops.ArgReduce(axis=axis):
             return 0, source.type.max_sizes[axis] - 1
         case ops.PoolIndices():

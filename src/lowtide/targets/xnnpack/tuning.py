@@ -11,7 +11,7 @@ from lowtide.ir.rewrite import Rewriter, rewrite
 from lowtide.ir.types import FLOAT16, FLOAT32
 from lowtide.passes.affine import affine_as_convolution
 from lowtide.passes.angles import reduce_large_angles
-from lowtide.passes.attention import unmask_softmaxes
+from lowtide.passes.attention import share_heads, unmask_softmaxes
 from lowtide.passes.layout import channels_last
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.pooling.geometry import sliding_windows
@@ -34,7 +34,7 @@ def layout(node: Node) -> ops.Order | None:
 
 
 def prepare(graph: Graph) -> Graph:
-    graph = reduce_views(unmask_softmaxes(rewrite(graph, [transposed_convolution, suit_kernels])))
+    graph = reduce_views(rewrite(unmask_softmaxes(graph), [transposed_convolution, suit_kernels, share_heads]))
     return stage_long_sums(count_exactly(nest_concats(graph)))
 
 
