@@ -48,6 +48,8 @@ _RULES: tuple[Rule, ...] = (
     decompose.take_as_slices,
     decompose.take_as_product,
     decompose.resize_by_axis,
+    decompose.cumulation_as_masked_sum,
+    decompose.fourier_as_products,
     partial(decompose.narrow_concat, limit=MAX_CONCAT),
     *_TRANSPOSE_RULES,
     partial(decompose.lower_axis_rank, limit=MAX_RANK),

@@ -10,7 +10,7 @@ from lowtide.ir import Node, ops
 from lowtide.ir.types import INT16, INT32, Quant
 from lowtide.targets.tosa.fixed_point import look_up, narrow, rescale, widen
 from lowtide.targets.tosa.table import emits, is_quantized, missing, quant_of
-from lowtide.targets.tosa.tensors import Inexpressible, Tensor, elementwise, reduce
+from lowtide.targets.tosa.tensors import Inexpressible, Tensor, constant, elementwise, reduce
 
 _ONE = 1 << 15  # 1.0 in a 16-bit fraction
 _EXP_RANGE = 12.0  # further below its peak than this, a score's exponential is zero in 16 bits
@@ -69,21 +69,47 @@ def _log_softmax(below: Tensor, scale: float, mantissa: Tensor, zeros: Tensor, r
 def normalize(node: Node, op: ops.Normalize, x: Tensor) -> Tensor:
     cells = _cells(node, x, op.axes)
     quant = quant_of(node.inputs[0])
-    gain = 2.0 ** (15 - 8 * x.dtype.itemsize)  # so that any difference from the mean fits 16 bits
-    step = quant.scale / gain
+    spare = max(15 - 8 * x.dtype.itemsize, 0)  # bits that an 8-bit difference from the mean gains
     dropped = max(math.ceil(math.log2(cells)) + 8 * x.dtype.itemsize - 30, 0)
     total = reduce("REDUCE_SUM", widen(x, quant, quant.scale * 2**dropped), op.axes)
-    centred = elementwise("SUB", widen(x, quant, step), rescale(total, gain * 2**dropped / cells, INT32))
-    # A variance is at most a quarter of the squared range, which is 2 ** 28.
-    share = max(math.ceil(math.log2(cells)) - 1, 1)
-    squares = reduce("REDUCE_SUM", _shifted_right(elementwise("MUL", centred, centred), share), op.axes)
-    unit = step**2 * 2**share / cells
-    if op.epsilon / unit >= 2**29:
+    step = quant.scale / 2**spare
+    centred = elementwise("SUB", widen(x, quant, step), rescale(total, 2 ** (spare + dropped) / cells, INT32))
+    # What is squared fits 16 bits. A variance is then at most a quarter of the squared range, which is 2 ** 28.
+    squared, squared_step = (centred, step) if spare else (_shifted_right(centred, 1), 2 * step)
+    squares, share = elementwise("MUL", squared, squared), max(math.ceil(math.log2(cells)) - 1, 1)
+    unit = squared_step**2 * 2**share / cells
+    if (epsilon := op.epsilon / unit) >= 2**29:
         raise Inexpressible("a norm's input is too small beside its epsilon for 32 bits", "scale the input up")
-    variance = elementwise("ADD", squares, max(round(op.epsilon / unit), 1))
+    variance = elementwise("ADD", reduce("REDUCE_SUM", _shifted_right(squares, share), op.axes), max(round(epsilon), 1))
+    lift = None
+    if not spare:
+        variance, lift = _finer_variance(variance, squares, share, epsilon, op.axes)
     # variance = mantissa * 2 ** (15 - 2 * halvings), with the mantissa between a quarter and _ONE.
-    halvings = _shifted_right(elementwise("SUB", elementwise("CLZ", variance), 3), 1)
+    halvings = _spare_pairs(variance)
     mantissa = _mantissa(variance, elementwise("ADD", halvings, halvings))
+    halvings = elementwise("ADD", halvings, lift) if lift else halvings
     inverse_root = look_up(mantissa, lambda stored: _ONE / 2 / np.sqrt(np.maximum(stored / _ONE, 0.25)))
     scaled = _shifted_right(elementwise("MUL", centred, _wide(inverse_root)), elementwise("SUB", 15, halvings))
     return narrow(scaled, 2.0**-14 * step / math.sqrt(unit), quant_of(node))
+
+
+def _spare_pairs(x: Tensor) -> Tensor:
+    """How often a positive number can be multiplied by 4 and stay below 2 ** 30."""
+    return _shifted_right(elementwise("SUB", elementwise("CLZ", x), 3), 1)
+
+
+def _finer_variance(
+    rough: Tensor, squares: Tensor, share: int, epsilon: float, axes: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Beside another row's outliers, a row's squares may vanish in the shift. Its rough sum shows how few bits must go.
+
+    Gives the variance times `4 ** lift`, and `lift`.
+    """
+    most = min(share, 29 - math.frexp(epsilon)[1]) // 2
+    bound = elementwise("ADD", rough, squares.size // rough.size)
+    lift = elementwise("MINIMUM", elementwise("MAXIMUM", _spare_pairs(bound), 0), most)
+    bits = elementwise("ADD", lift, lift)
+    total = reduce("REDUCE_SUM", _shifted_right(squares, elementwise("SUB", share, bits)), axes)
+    least = max(round(epsilon * 4**most), 4 ** max(most - 1, 0))  # so that no shift comes out negative
+    floor = _shifted_right(constant(np.full(bits.shape, least), INT32), elementwise("SUB", 2 * most, bits))
+    return elementwise("ADD", total, elementwise("MAXIMUM", floor, 1)), lift
