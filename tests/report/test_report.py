@@ -23,7 +23,7 @@ def report():
 def test_the_data_has_each_partition_rewrite_and_fallback(report):
     data = json.loads(json.dumps(report.to_dict()))
     assert [part["backend"] for part in data["partitions"]] == ["XnnpackBackend"] * 2
-    assert data["host_kernels"] == {"aten::cumsum.out": 1, "aten::_to_copy.out": 2}
+    assert data["host_kernels"] == {"aten::cumsum.out": 1, "aten::_to_copy.out": 1}
     (rewrite,), (fallback,) = data["rewrites"], data["fallbacks"]
     assert rewrite["module"] == "pool" and "counts padding" in rewrite["limit"] and rewrite["rules"]
     assert fallback["operator"] == data["graph"][fallback["node"]]["operator"] == "aten.cumsum.default"

@@ -15,14 +15,14 @@ from lowtide.ir.signature import Signature
 from lowtide.ir.sizes import sizes_of
 from lowtide.ir.types import FLOATS
 from lowtide.program import Program
-from lowtide.quantize import Accuracy, Quantization, is_quantized
+from lowtide.quantize import Accuracy, Quantization
 from lowtide.quantize.accuracy import Tally, decibels
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.parts import label
 from lowtide.runtime.inputs import checked_inputs
-from lowtide.targets import choose_precision, get_target
+from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
 from lowtide.targets.placement import place
-from lowtide.verification.compare import Comparison, largest, rounding_error
+from lowtide.verification.compare import ROUNDING, Comparison, largest, rounding_error
 from lowtide.verification.layers import LayerError, layer_errors
 from lowtide.verification.reference import run_pytorch
 
@@ -55,7 +55,7 @@ class Subject:
         self.precision = choose_precision(target, precision or compiler.stored_precision(self.original))
         self.target = get_target(target, self.precision, **options)
         compiler.check_shapes(self.original, self.target)
-        self.quantizes = self.precision != "float" and not is_quantized(self.original)
+        self.quantizes = self.precision not in FLOAT_PRECISIONS and not compiler.stored_precision(self.original)
         self.graph, self.quantization = self.original, Quantization()
         self.accuracy: Accuracy | None = None
 
@@ -99,6 +99,8 @@ class Subject:
         for name, own, actual, expected in zip(self.signature.output_names, labels, ours, theirs, strict=True):
             is_float = expected.dtype in FLOATS
             allowed = tolerance * largest(expected) if tolerance is not None and is_float else rounding_error(expected)
+            if self.precision == "bfloat16" and tolerance is None and is_float:
+                allowed = max(allowed, ROUNDING["bfloat16"] * largest(expected))
             comparison = Comparison(actual, expected, allowed)
             if comparison.matches:
                 verdicts.append(Verdict(name, True, comparison.statistics()))
