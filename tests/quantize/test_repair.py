@@ -73,9 +73,7 @@ def test_any_gains_that_the_ties_allow_keep_the_function(constraints, monkeypatc
     for seed in range(50):
         graph, inputs = random_network(seed, layers=5, largest=10)
         scheme = Scheme("a16w8", constraints=constraints)
-        laboratory = trial.Laboratory(
-            find_regions(precondition(graph, constraints), scheme), [inputs], Simulation, scheme
-        )
+        laboratory = trial.Laboratory(find_regions(precondition(graph, scheme), scheme), [inputs], Simulation, scheme)
         conversion = laboratory.attempt(laboratory.plain, frozenset(laboratory.plain.graph.nodes)).conversion
         equalized += bool(conversion.gains)
         assert min(map(signal_to_noise, evaluate(conversion.graph, inputs), evaluate(graph, inputs))) > 27, seed
@@ -226,3 +224,31 @@ def test_a_window_of_only_padding_stays_on_the_accelerator():
     assert np.isneginf(true).all()
     assert np.isfinite(ours).all()
     assert program.report.to_dict()["fallbacks"] == []
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "tosa"])
+def test_attention_over_many_tokens_with_8_bit_products(target):
+    def attend(project, x):
+        return functional.scaled_dot_product_attention(*project(x).chunk(3, -1))
+
+    program, ours, true = compiled(Function(attend, nn.Linear(8, 24)), draws(7, (1, 1, 160, 8)), target)
+    assert signal_to_noise(ours, true) > 27
+    assert program.report.to_dict()["fallbacks"] == []
+
+
+def test_a_16_bit_norm_of_small_rows_beside_an_outlier():
+    x = torch.randn(1, 4, 192)
+    x[0, 0, 0] = 1500
+    model = nn.LayerNorm(192).eval()
+    ours = lowtide.compile(model, (x,), "tosa", "a16w8", [(x,)]).run(x)[0]
+    assert min(map(signal_to_noise, ours[0], pytorch_results(model, (x,))[0][0])) > 25
+
+
+@pytest.mark.parametrize("target", ONE_OF_EACH_KIND)
+def test_a_unit_that_calibration_never_switched_on(target):
+    rare, head = nn.Linear(1, 4), nn.Linear(4, 4)
+    rare.weight.data[:], rare.bias.data[:] = 4, -9
+    model = Function(lambda rare, head, x: head(functional.silu(rare(x[:, :1]))) + x, rare, head)
+    batches = [(x.clamp(max=2.1),) for (x,) in draws(40, (1, 4))]
+    batches[0][0][0, 0], batches[1][0][0, 1] = 2.8, 3
+    assert quality(model, batches, target) > 22

@@ -26,7 +26,7 @@ def quantize(
 
     `names` are the outputs'.
     """
-    preconditioned = precondition(graph, scheme.constraints)
+    preconditioned = precondition(graph, scheme)
     calls = samples(batches, graph.inputs)
     laboratory = Laboratory(find_regions(preconditioned, scheme), calls, simulate, scheme)
     trial = repair(laboratory)

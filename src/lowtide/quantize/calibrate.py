@@ -21,6 +21,7 @@ from lowtide.quantize.roles import is_layer, variables
 Observer: TypeAlias = Callable[[Node, np.ndarray], None]
 
 _KEPT = 16  # calls that are kept to measure sensitivity on, and to judge on if none are held out
+_FOLDS = 8
 _HOLD_EVERY = 6
 _LEAST_HELD, _MOST_HELD = 3, 16
 _OUTLYING = 1.5  # a call that takes a layer this far past its range is needed for calibration
@@ -55,21 +56,26 @@ class SampleCall(NamedTuple):
 
 
 class Extremes:
-    """The least and the greatest value of each channel, in the even calls and in the odd ones."""
+    """The least and the greatest value of each channel in each fold. The calls are dealt to the folds in turn."""
 
     def __init__(self, channels: int) -> None:
-        self.lows, self.highs = np.full((2, channels), np.inf, FLOAT32), np.full((2, channels), -np.inf, FLOAT32)
+        self.lows, self.highs = (np.full((_FOLDS, channels), end, FLOAT32) for end in (np.inf, -np.inf))
         self.values = 0  # seen in each channel
 
-    def add(self, grouped: np.ndarray, half: int) -> None:
+    def add(self, grouped: np.ndarray, fold: int) -> None:
         outer, _, inner = grouped.shape
         if outer == 1:
             low, high = grouped[0].min(1), grouped[0].max(1)
         else:
             low, high = grouped.min(0).min(1), grouped.max(0).max(1)
-        np.minimum(self.lows[half], low, out=self.lows[half])
-        np.maximum(self.highs[half], high, out=self.highs[half])
+        np.minimum(self.lows[fold], low, out=self.lows[fold])
+        np.maximum(self.highs[fold], high, out=self.highs[fold])
         self.values += outer * inner
+
+    def halves(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lows and the highs of the even calls and of the odd ones."""
+        lows, highs = (ends.reshape(_FOLDS // 2, 2, -1).astype(np.float64) for ends in (self.lows, self.highs))
+        return lows.min(0), highs.max(0)
 
     def cover(self, values: np.ndarray, slack: float) -> bool:
         low, high = (float(end) * slack for end in (self.lows.min(initial=0), self.highs.max(initial=0)))
@@ -128,7 +134,7 @@ class Statistics:
         def observe(node: Node, values: np.ndarray) -> None:
             if not values.size:
                 return
-            self.extremes[node].add(self.channels.grouped(node, values), self.calls % 2)
+            self.extremes[node].add(self.channels.grouped(node, values), self.calls % _FOLDS)
             for covariance in self._fed.get(node, ()):
                 covariance.add(values)
             if is_kept and is_layer(node) and self.channels.axes.get(node) == layer_axis(node):

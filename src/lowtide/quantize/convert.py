@@ -14,7 +14,7 @@ from lowtide.quantize.blame import Rounding, Site
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.gates import can_gate, gated
 from lowtide.quantize.layers import Parameters
-from lowtide.quantize.ranges import Range, relevant_ranges
+from lowtide.quantize.ranges import Range, possible_range
 from lowtide.quantize.roles import PRODUCTS, function_of, is_layer, is_tap, real_operands, variables
 from lowtide.quantize.scales import is_join, quant_for
 from lowtide.quantize.ties import takes_up_gains
@@ -42,10 +42,10 @@ class Conversion:
     def roundings(self) -> dict[Node, Rounding]:
         """The nodes of `graph` that round something."""
         found = {}
-        relevant = relevant_ranges(self.formats.graph)
         for node, quant in self.quants.items():
             # The function that a gain passes through saturates at the true values.
-            low, high = (np.float32(end) * self._gains(node) for end in relevant[node])
+            kept = self.formats.relevant[node].within(possible_range(node))  # a clamp may be left to the rounding
+            low, high = (np.float32(end) * self._gains(node) for end in kept)
             if self.made[node] not in found and (self.formats.heads[node] is node or not node.op.selects):
                 error = partial(_activation_error, quant, low, high)
                 found[self.made[node]] = Rounding(Site(self.formats.heads[node], False), error)

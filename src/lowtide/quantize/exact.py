@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.ops.elementwise import COMPARISONS
 from lowtide.ir.types import FLOAT32, INT32, INT64
-from lowtide.quantize.roles import function_of, real_operands, variables
+from lowtide.quantize.roles import function_of, is_tap, real_operands, variables
 
 _STAIRS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 PERIODIC = ("sin", "cos")
@@ -40,7 +40,20 @@ def find_exact(graph: Graph) -> Exactness:
         operands = variables(node)
         if function_of(node) == "sub" and len(operands) == 2 and all(x in needed or x in in_float for x in operands):
             in_float.add(node)
-    return Exactness(in_float, precise)
+    return Exactness(in_float, precise | _sums_of_exponentials(graph))
+
+
+def _sums_of_exponentials(graph: Graph) -> set[Node]:
+    """Weighted or not, and their inverses. One row's may be hundreds of times another's."""
+    powers: set[Node] = set()
+    sums: set[Node] = set()
+    for node in graph.operations:
+        is_sum = isinstance(node.op, ops.MatMul) or (isinstance(node.op, ops.Reduce) and node.op.kind == "sum")
+        if function_of(node) == "exp" or (is_tap(node) and node.inputs[0] in powers):
+            powers.add(node)
+        elif (is_sum and node.inputs[0] in powers) or (function_of(node) == "div" and node.inputs[1] in sums):
+            sums.add(node)
+    return sums
 
 
 def _becoming_samples(graph: Graph) -> set[Node]:

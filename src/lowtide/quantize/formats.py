@@ -33,8 +33,8 @@ class Formats:
 
     def __init__(self, regions: Regions, bounds: Mapping[Node, Bounds], scheme: Scheme) -> None:
         self.graph, self.scheme, self._integer = regions.graph, scheme, regions.integer
-        self._outputs = set(self.graph.outputs)
-        self._by_rows = regions.by_rows
+        self._outputs, self.relevant = set(self.graph.outputs), relevant_ranges(self.graph)
+        self._by_rows, self._delicate = regions.by_rows, regions.delicate
         self.rounded_by_readers = {node.inputs[0] for node in regions.by_rows}
         touched = {source for node in self._integer for source in variables(node)} | (self._integer - self._by_rows)
         rounded = (node for node in self.graph.nodes if node in touched and node.dtype == FLOAT32)
@@ -91,6 +91,10 @@ class Formats:
         has_16_bits = self.scheme.constraints.integer_only and head not in self._narrow
         return INT16 if has_16_bits and self.dtypes[head] == INT8 else FLOAT32
 
+    def is_owed(self, head: Node) -> bool:
+        """Whether 16 bits would only give a group the accuracy that it has anyway where there is a float unit."""
+        return head in self._delicate and self.wider(head) == INT16
+
     def widen(self, head: Node, dtype: DType) -> None:
         self._store(head, dtype)
         is_input = is_tap(head) or not head.inputs
@@ -134,10 +138,9 @@ class Formats:
 
     def _heads(self) -> dict[Node, Node]:
         """Tensors joined by operations that need no arithmetic form a group, which has one scale."""
-        relevant = relevant_ranges(self.graph)
         heads: dict[Node, Node] = {}
         for node in filter(self.dtypes.__contains__, self.graph.nodes):
-            follows = node in self._integer and node.inputs[0] in heads and _keeps_scale(node, relevant)
+            follows = node in self._integer and node.inputs[0] in heads and _keeps_scale(node, self.relevant)
             heads[node] = heads[node.inputs[0]] if follows else node
         return heads
 

@@ -14,7 +14,6 @@ from lowtide.quantize.channels import Channels
 from lowtide.quantize.roles import function_of, variables
 
 FILL = 0  # the label of elements that a mask or padding has replaced
-_RANKINGS = ("aten.topk.", "aten.sort.")
 _GATING = ("sigmoid", "hardsigmoid", "silu", "hardswish", "gelu", "gelu_tanh", "mish", "softplus", "exp")
 
 
@@ -139,7 +138,7 @@ def _ranked_nodes(graph: Graph) -> set[Node]:
     """The indices that a ranking gives, and what they pick."""
     ranked: set[Node] = set()
     for node in graph.operations:
-        ranks = isinstance(node.op, ops.Foreign) and node.op.operator.startswith(_RANKINGS) and not node.type.is_float
+        ranks = isinstance(node.op, ops.ArgSort)
         if ranks or (isinstance(node.op, ops.Elementwise | ops.Movement) and not ranked.isdisjoint(node.inputs)):
             ranked.add(node)
     return ranked

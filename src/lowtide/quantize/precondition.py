@@ -9,14 +9,16 @@ import numpy as np
 
 from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.rewrite import Rewriter, rewrite, transform
-from lowtide.ir.types import FLOAT32, FLOATS
+from lowtide.ir.types import FLOAT32, FLOATS, INT8
 from lowtide.passes.affine import affine_as_convolution
-from lowtide.quantize.options import Constraints
+from lowtide.quantize.options import Scheme
+from lowtide.quantize.transformers import normalize_after_product, shift_into_bias
 
 _LARGE = 1 << 14  # elements
 
 
-def precondition(graph: Graph, constraints: Constraints) -> Graph:
+def precondition(graph: Graph, scheme: Scheme) -> Graph:
+    constraints = scheme.constraints
     graph = tie_equal_weights(widen_floats(graph))
     if constraints.integer_only:
         # An output that is an input needs a copy, and the target can only copy integers.
@@ -24,6 +26,9 @@ def precondition(graph: Graph, constraints: Constraints) -> Graph:
         graph = Graph(graph.inputs, tuple(copies.get(node, node) for node in graph.outputs))
     rewriter = Rewriter(rewrite(graph, [division_as_product]))
     graph = rewriter.run([partial(affine_as_convolution, rewriter.is_shared)])
+    if constraints.integer_only and scheme.dtype == INT8:
+        rewriter = Rewriter(graph)
+        graph = rewriter.run([partial(normalize_after_product, rewriter.is_shared), shift_into_bias])
     return rewrite(graph, constraints.rules)
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowtide.errors import LowtideError
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.types import FLOAT32, INT8
 from lowtide.quantize.exact import find_exact
-from lowtide.quantize.options import Scheme
-from lowtide.quantize.roles import PRODUCTS, function_of, is_embedding, is_layer, real_operands, variables
+from lowtide.quantize.options import Constraints, Scheme
+from lowtide.quantize.roles import PRODUCTS, function_of, is_embedding, is_layer, is_tap, real_operands, variables
 
 # Functions that are steep, unbounded or discontinuous, so that evenly spaced steps suit them badly.
 _DELICATE_FUNCTIONS = {
@@ -27,6 +27,7 @@ class Regions:
     by_rows: set[Node]  # linear layers among those that round each row of a float operand as it comes
     embeddings: set[Node]  # lookups outside `integer` whose tables may have 8 bits
     precise: set[Node]  # tensors that never have 8 bits
+    delicate: set[Node]  # tensors that have no fixed scale where there is a float unit, but do on this target
 
 
 def find_regions(graph: Graph, scheme: Scheme) -> Regions:
@@ -51,7 +52,14 @@ def find_regions(graph: Graph, scheme: Scheme) -> Regions:
         {new[node] for node in by_rows},
         {new[node] for node in embeddings},
         find_exact(tapped).precise,
+        _delicate_tensors(tapped, scheme) if scheme.constraints.integer_only else set(),
     )
+
+
+def _delicate_tensors(graph: Graph, scheme: Scheme) -> set[Node]:
+    integer, by_rows = _integer_nodes(graph, set(), replace(scheme, constraints=Constraints(rounds_rows=True)))
+    scaled = {tensor for node in integer - by_rows for tensor in (node, *variables(node))}
+    return {node for node in graph.operations if node not in scaled}
 
 
 def nodes_within(graph: Graph, modules: Iterable[str]) -> set[Node]:
@@ -73,6 +81,8 @@ def _integer_nodes(graph: Graph, in_float: set[Node], scheme: Scheme) -> tuple[s
     by_rows: set[Node] = set()
     at_hand = set(graph.inputs)  # costs nothing more to have as integers
     for node in graph.operations:
+        if is_tap(node) and node.inputs[0] in at_hand:
+            at_hand.add(node)
         if node in in_float or not real_operands(node) or isinstance(node.op, ops.Cast | ops.Unquantized):
             continue
         follows_integers = bool(variables(node)) and at_hand.issuperset(variables(node))
@@ -125,5 +135,6 @@ def _tapping_readers(graph: Graph, node: Node, integer: set[Node]) -> set[Node]:
     readers = {user for user in graph.users[node] if user in integer and node in real_operands(user)}
     if _is_float_anyway(graph, node, integer):
         return readers
-    layers = set(filter(is_layer, readers))
-    return layers if len(layers) < len(graph.users[node]) or node in graph.outputs else set()
+    products = {user for user in readers if is_layer(user) or isinstance(user.op, ops.MatMul)}
+    is_part = any(isinstance(user.op, ops.MatMul) for user in products)  # as a rule, cut from a larger tensor
+    return products if is_part or len(products) < len(graph.users[node]) or node in graph.outputs else set()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lowtide.quantize.accuracy import decibels
-from lowtide.quantize.rounds import BUDGET, NEEDED, RUINED, WANTED, Round
+from lowtide.quantize.rounds import BUDGET, NEEDED, RUINED, Round, aim
 from lowtide.quantize.trial import FormatTrial, Laboratory
 
 _ROUNDS = 12
@@ -24,7 +24,7 @@ def repair(laboratory: Laboratory) -> FormatTrial:
     spent = 0.0
     for _ in range(_ROUNDS if options.repair else 0):
         snr = trial.judgement.snr
-        if snr >= (needed if spent >= BUDGET else max(needed, WANTED)):
+        if snr >= max(needed, aim(trial.formats, spent)):
             break
         is_foreseen = snr <= RUINED and trial is best and decibels(sum(trial.noise.values())) < _FORESEEN
         choose = partial(Round, laboratory, trial, trial.noise if is_foreseen else laboratory.explained(trial), needed)

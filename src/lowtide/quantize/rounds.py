@@ -15,12 +15,14 @@ from lowtide.ir import Node, ops
 from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.quantize.accuracy import decibels, noise_at
 from lowtide.quantize.costs import Costs
+from lowtide.quantize.formats import Formats
 from lowtide.quantize.noise import Source
 from lowtide.quantize.roles import is_layer, is_tap
 from lowtide.quantize.trial import Equalization, FormatTrial, Laboratory
 
 NEEDED = 21.0  # decibels that are bought at any cost in time
 WANTED = 27.0  # and those that are bought while they are cheap
+OWED = 29.0  # in place of those, where a float unit would give them for nothing
 BUDGET = 0.08  # the share of the running time that those may cost in all
 RUINED = 3.0  # decibels; below this, the error no longer says what caused it
 
@@ -42,6 +44,14 @@ class _Repair:
     cost: Callable[[], float]
     apply: Callable[[], None]
     needs_host: bool
+    is_owed: bool = False  # so that it is made while accuracy is wanted, outside the budget
+
+
+def aim(formats: Formats, spent: float) -> float:
+    """The decibels up to which cheap repairs are still to be had."""
+    if any(map(formats.is_owed, formats.groups)):
+        return OWED
+    return WANTED if spent < BUDGET else -math.inf
 
 
 class Round:
@@ -72,7 +82,7 @@ class Round:
             return math.inf if is_met else float(np.minimum(measured, noise_at(snr) * _AIM).sum()) * unit
 
         self.needed = allowed(needed)
-        self.wanted = max(allowed(max(needed, WANTED)), min(measured.sum(), 1) * unit * _ONE_ROUND)
+        self.wanted = max(allowed(max(needed, aim(trial.formats, spent))), min(measured.sum(), 1) * unit * _ONE_ROUND)
         self.main_cause = min(noise_at(MIN_SNR) * unit / 2, estimated * _MAIN_CAUSE)
         repairs = [*map(self._equalizing, trial.offers), *filter(None, map(self._widening, noise))]
         on_device = [it for it in repairs if not it.needs_host]
@@ -97,8 +107,10 @@ class Round:
             if queue and (-self._merit(chosen), number) > queue[0]:
                 heapq.heappush(queue, (-self._merit(chosen), number))
                 continue
-            share = chosen.cost() / self.costs.total
-            if self.spent + share <= limit and self._is_worthwhile(chosen, share, left, left > needed):
+            share = 0.0 if chosen.is_owed else chosen.cost() / self.costs.total
+            if self.spent + share <= limit and self._is_worthwhile(
+                chosen, share, left, chosen.is_owed or left > needed
+            ):
                 self.noise |= chosen.effect()
                 chosen.apply()
                 left, self.spent, self.count = sum(self.noise.values()), self.spent + share, self.count + 1
@@ -156,6 +168,7 @@ class Round:
             cost,
             apply,
             needs_host,
+            formats.is_owed(source.node),
         )
 
     def _left(self, source: Source, dtype: DType) -> float:

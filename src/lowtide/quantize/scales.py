@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lowtide.ir.dims import product, upper_bound
 from lowtide.ir.types import INT16, DType
 from lowtide.quantize.formats import Formats
 from lowtide.quantize.options import Scheme
-from lowtide.quantize.ranges import HUGE, Bounds, Range, possible_range, relevant_ranges
+from lowtide.quantize.ranges import HUGE, Bounds, Range, possible_range
 from lowtide.quantize.roles import is_layer, is_tap, real_operands, variables
 
 _SMALLEST_RANGE = 1e-12
@@ -38,22 +38,28 @@ def is_join(node: Node) -> bool:
     return isinstance(node.op, ops.Concat | ops.Where)
 
 
-def choose_scales(
+def span_of(
     formats: Formats,
+    head: Node,
     bounds: Mapping[Node, Bounds],
     gains: Mapping[Node, np.ndarray],
-    learned: Container[Node],
-    weight_step: Callable[[Node], float],
-) -> dict[Node, Quant]:
-    """`weight_step` gives a layer's coarsest."""
-    relevant = relevant_ranges(formats.graph)
-    covered: dict[Node, Range] = {}
-    for node, dtype in formats.dtypes.items():
+    has_room: bool,
+) -> Range:
+    """What a group must cover. `has_room` lets one of 16 bits cover more."""
+    spans = []
+    for node in formats.groups[head]:
         own = bounds[node]
-        if dtype == INT16 and node in learned:
-            own = own.scaled(_WIDE_HEADROOM).within(possible_range(node)).within(relevant[node])
-        head = formats.heads[node]
-        covered[head] = Range.hull([covered.get(head, Range(0, 0)), own.scaled(gains.get(node, 1.0)).whole])
+        if formats.dtypes[node] == INT16 and has_room:
+            own = own.scaled(_WIDE_HEADROOM).within(possible_range(node)).within(formats.relevant[node])
+        spans.append(own.scaled(gains.get(node, 1.0)).whole)
+    return Range.hull(spans)
+
+
+def choose_scales(
+    formats: Formats, spans: Mapping[Node, Range], weight_step: Callable[[Node], float]
+) -> dict[Node, Quant]:
+    """`spans` has each group's. `weight_step` gives a layer's coarsest."""
+    covered = dict(spans)
     owners = _join(formats, covered)
 
     def quant(node: Node) -> Quant:

@@ -12,8 +12,9 @@ from lowtide.ir import Graph, Node, build
 from lowtide.ir.dims import bind
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.sizes import sizes_of
-from lowtide.quantize.accuracy import Judgement
+from lowtide.quantize.accuracy import Judgement, noise_at
 from lowtide.quantize.blame import Site, blame
+from lowtide.quantize.bounds import expected_bounds
 from lowtide.quantize.calibrate import SampleCall, Simulation, Statistics
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.convert import Conversion
@@ -21,20 +22,22 @@ from lowtide.quantize.costs import Costs
 from lowtide.quantize.drift import measure_drift
 from lowtide.quantize.equalize import equalize
 from lowtide.quantize.formats import Formats
+from lowtide.quantize.headroom import Headroom
 from lowtide.quantize.layers import Parameters, Rounder
 from lowtide.quantize.noise import Gains, NoiseModel, Source
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.parts import label
 from lowtide.quantize.progress import progress
-from lowtide.quantize.ranges import Range, expected_bounds
+from lowtide.quantize.ranges import Range
 from lowtide.quantize.regions import Regions
 from lowtide.quantize.roles import is_layer, real_operands
-from lowtide.quantize.scales import choose_scales, quant_for
+from lowtide.quantize.scales import choose_scales, quant_for, span_of
 from lowtide.quantize.sensitivity import measure_sensitivity
 from lowtide.quantize.ties import Component, Ties
 
 _ENOUGH_FOR_MEANS = 12  # calls
 _CLEAN = 35.0  # decibels that need no correction of biases
+_UNHEARD = noise_at(60)
 _WORTHWHILE = 0.8  # gains that leave more of their tensors' noise than this are not worth their risk
 
 
@@ -93,6 +96,10 @@ class Laboratory:
         )
         return NoiseModel(self.channels, self.bounds, sensitivity)
 
+    @cached_property
+    def headroom(self) -> Headroom:
+        return Headroom(self.statistics, self.noise_model.sensitivity, self.sizes)
+
     def attempt(self, formats: Formats, paid_for: frozenset[Node] = frozenset()) -> FormatTrial:
         options = self.scheme.options
         noise = {it: it.noise(None) for it in self.noise_model.sources(formats)} if options.repair else {}
@@ -104,12 +111,15 @@ class Laboratory:
             else:
                 gains |= found.gains
                 noise |= found.noise
+        spans, growths = self._spans(formats, gains, noise)
+        for predicted in (noise, *(offer.noise for offer in offers)):
+            predicted |= {source: value * growths.get(source, 1) for source, value in predicted.items()}
         rounded = self._rounder.round(formats, gains)
 
         def weight_step(layer: Node) -> float:
             return float((rounded[layer].scales * gains.get(layer, 1)).max()) if is_layer(layer) else 0.0
 
-        quants = choose_scales(formats, self.bounds, gains, self.statistics.learned, weight_step)
+        quants = choose_scales(formats, spans, weight_step)
         conversion = Conversion(self.channels, Parameters(formats, gains, rounded, quants, {}))
         trial = FormatTrial(formats, paid_for, conversion, self._judged(conversion), noise, offers)
         if not options.repair or len(self.statistics.kept) < _ENOUGH_FOR_MEANS or trial.judgement.snr > _CLEAN:
@@ -119,6 +129,20 @@ class Laboratory:
         conversion = Conversion(self.channels, Parameters(formats, gains, rounded, quants, shifts))
         corrected = replace(trial, conversion=conversion, judgement=self._judged(conversion))
         return min(trial, corrected, key=lambda it: it.judgement.noises().sum())
+
+    def _spans(
+        self, formats: Formats, gains: Gains, noise: dict[Source, float]
+    ) -> tuple[dict[Node, Range], dict[Source, float]]:
+        """The range of each group, and how many times its noise exceeds what was predicted without headroom."""
+        sources = {source.node: source for source in noise if not source.is_weights}
+        spans, growths = {}, {}
+        for head in filter(formats.dtypes.__contains__, formats.groups):
+            source = sources.get(head)
+            has_room = head in self.statistics.learned and not (source and noise[source] > _UNHEARD)
+            spans[head] = span_of(formats, head, self.bounds, gains, has_room)
+            if source:
+                spans[head], growths[source] = self.headroom.stretch(formats, head, spans[head], gains.get(head, 1.0))
+        return spans, growths
 
     def _judged(self, conversion: Conversion) -> Judgement:
         simulation, judgement = self.simulate(conversion.graph), Judgement(conversion.formats.graph, self._labels)
