@@ -2,7 +2,8 @@
 
 python benchmarks/operators.py [PATTERN]
 
-Each time is the least of several short runs, which alternate between the two.
+Each time is the least of several short runs, which alternate between the two. Inputs change from call to call, or
+the processor would learn the branches of a sort.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import re
 import sys
 import timeit
 from collections.abc import Callable
-from functools import partial
+from itertools import cycle, starmap
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchvision.ops import batched_nms, nms, roi_align
 
 import lowtide
 
+DRAWS = 8
 ROUNDS = 7
 RUN_SECONDS = 0.01
 
@@ -82,10 +84,15 @@ def main(pattern: str = "") -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print("| Work | Lowtide, us | PyTorch, us |\n|---|---|---|")
-    for name, (function, *inputs) in workloads().items():
+    draws = [workloads() for _ in range(DRAWS)]
+    for name, (function, *example) in draws[0].items():
         if re.search(pattern, name):
-            model = lowtide.load(lowtide.compile(Function(function), tuple(inputs)).to_bytes(), threads=1)
-            ours, theirs = least_times(partial(model, *(x.numpy() for x in inputs)), partial(function, *inputs))
+            model = lowtide.load(lowtide.compile(Function(function), tuple(example)).to_bytes(), threads=1)
+            tensors = [draw[name][1:] for draw in draws]
+            arrays = [[x.numpy() for x in inputs] for inputs in tensors]
+            ours, theirs = least_times(
+                starmap(model, cycle(arrays)).__next__, starmap(function, cycle(tensors)).__next__
+            )
             print(f"| {name} | {ours * 1e6:,.0f} | {theirs * 1e6:,.0f} |", flush=True)
 
 

@@ -10,10 +10,11 @@ import numpy as np
 from lowtide.frontend.aten.arithmetic import binary, sub
 from lowtide.frontend.aten.indexing import take
 from lowtide.frontend.aten.operands import with_axis, without_axes
+from lowtide.frontend.aten.sequences import cumulate
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import Dim
-from lowtide.ir.search import search
+from lowtide.ir.types import INT32
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -27,7 +28,9 @@ def _combined(terms: Node, offsets: Node, bags: Dim, *, adds: bool) -> Node:
             rows = build.reshape(terms, (bags, count // bags, width))
             return without_axes(build.reduce("sum" if adds else "max", rows, [1]), [1])
     # What lies past a last offset goes to one more bag.
-    places = sub(search(offsets, build.cast(build.positions(count), offsets.dtype), right=True), 1)
+    marks = build.broadcast(build.constant(0, INT32), [count + 1])
+    marks = build.apply(ops.Put((0,), "add"), marks, build.broadcast(build.constant(1, INT32), offsets.shape), offsets)
+    places = sub(cumulate("add", build.slice_axis(marks, 0, 0, count), 0), 1)
     start = build.broadcast(build.scalar(0 if adds else -math.inf, terms), (bags + 1, width))
     return build.slice_axis(build.apply(ops.Put((0,), "add" if adds else "maximum"), start, terms, places), 0, 0, bags)
 

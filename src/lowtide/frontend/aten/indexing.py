@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import add, binary, clamp
 from lowtide.frontend.aten.creation import filled
-from lowtide.frontend.aten.operands import axis_of, tensor, with_axis
+from lowtide.frontend.aten.operands import axis_of, flattened, tensor, with_axis
 from lowtide.frontend.aten.selection import selected
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.build import positions
-from lowtide.ir.dims import Dim, product, static
+from lowtide.ir.dims import Dim, product, static, upper_bound
 from lowtide.ir.types import BOOL, INT64, UINT8
 
 
@@ -49,6 +50,26 @@ def gather(x: Node, dim: int, indices: Node, **_: Any) -> Node:
 def one_hot(indices: Node, *_: Any, result: TensorType) -> Node:
     classes = positions(result.shape[-1])
     return build.binary("eq", with_axis(take(classes, 0, indices), indices.rank), classes)
+
+
+def _strided_cells(x: Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> Node:
+    """Row-major positions in `x`, which is known to be dense."""
+    reach = (offset or 0) + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if 0 not in sizes and upper_bound(reach - x.type.size) >= 0:
+        raise UnsupportedError("it reaches past the end of its argument")
+    terms = (binary("mul", positions(size, axis, len(sizes)), strides[axis]) for axis, size in enumerate(sizes))
+    return reduce(add, terms, build.number(offset or 0))
+
+
+@imports("as_strided", "as_strided_copy")
+def as_strided(x: Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None = None) -> Node:
+    return take(flattened(x), 0, _strided_cells(x, sizes, strides, offset))
+
+
+@imports("as_strided_scatter")
+def as_strided_scatter(x: Node, part: Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Any = None) -> Node:
+    cells = flattened(_strided_cells(x, sizes, strides, offset))
+    return build.reshape(build.apply(ops.Put((0,)), flattened(x), flattened(part), cells), x.shape)
 
 
 def integer_indices(indices: Sequence[Node | None]) -> dict[int, Node]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from lowtide.frontend.aten import elimination
-from lowtide.frontend.aten.arithmetic import add, binary, sub
+from lowtide.frontend.aten.arithmetic import add, binary, div, exp2, mul, sub
 from lowtide.frontend.aten.creation import triangle
 from lowtide.frontend.aten.elimination import Factors, column, factor, identity, reordered, row, row_numbers, substitute
 from lowtide.frontend.aten.movement import diagonal, transpose
@@ -15,6 +16,9 @@ from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import product, smaller
 from lowtide.ir.types import INT32, INT64
+
+_EXPONENTIAL_TERMS = 11
+_MOST_HALVINGS = 24  # past this, float32 has no digit of the result left
 
 
 def _on_run_time_values(x: Node) -> Node:
@@ -114,7 +118,7 @@ def sign_and_log_determinant(x: Node) -> list[Node]:
 @imports("logdet")
 def log_determinant(x: Node) -> Node:
     sign, logarithm = sign_and_log_determinant(x)
-    return build.where(binary("lt", sign, 0), float("nan"), logarithm)
+    return build.where(binary("lt", sign, 0), math.nan, logarithm)
 
 
 @imports("linalg_matrix_power", "matrix_power")

@@ -1,15 +1,18 @@
 """The code that sorts, or finds the first few cells in order.
 
-Each cell has an unsigned key that rises in the wanted order. Once enough candidates are sorted, the last of those that
+Each cell has an unsigned key that rises in the wanted order. Once there are enough candidates, the worst of those that
 are wanted bars every later cell that is no better, so most of a long row costs one comparison for a vector.
 """
 
 from __future__ import annotations
 
+import operator
+
 from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite, offset_of
 from lowtide.kernels.emit.rooms import room_of
 from lowtide.kernels.emit.walks import nest
 from lowtide.kernels.plan.sequences import SortPlan
+from lowtide.kernels.ssa.lanes import fold_lanes
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _INFINITY = 0x7F800000
@@ -34,6 +37,7 @@ class _Sorter:
         self.kernel, self.plan, self.row = kernel, plan, row
         self.key_bytes = plan.entry_bytes // 2
         self.entry, self.key = f"i{8 * plan.entry_bytes}", f"i{8 * self.key_bytes}"
+        self.width = max(kernel.lanes // 2, 1) if self.entry == "i64" else 1  # entries in a vector
 
     def slot(self, entries: SsaValue, index: Index) -> SsaValue:
         return self.kernel.address(entries, index, self.plan.entry_bytes)
@@ -90,11 +94,42 @@ class _Sorter:
             state[:] = length, counts[0]
         return state
 
+    def add_fillers(self, entries: SsaValue, count: Offset) -> None:
+        """So that whole vectors can be read. A filler is below nothing."""
+        self.kernel.store(self.slot(entries, count), self.kernel.constant(-1, self.entry, self.width))
+
+    def count_below(self, entries: SsaValue, count: Offset, key: SsaValue) -> SsaValue:
+        kernel = self.kernel
+        bars = (key.convert("zext", self.entry) << 8 * self.key_bytes).splat(self.width)
+        totals = [kernel.constant(0, "i64", self.width)]
+        for first in kernel.loop(0, count, self.width, totals, entered=True):
+            is_below = kernel.load(self.slot(entries, first), self.entry, self.width).below_unsigned(bars)
+            totals[0] -= is_below.convert("sext", "i64")
+        return fold_lanes(totals, operator.add).lane(0)
+
+    def select(self, entries: SsaValue, count: Offset, wanted: SsaValue) -> SsaValue:
+        """Keep the best entries, as they lie, and give the worst key among them. It is found a bit at a time."""
+        kernel = self.kernel
+        self.add_fillers(entries, count)
+        found = [kernel.constant(0, self.key)]
+        for step in kernel.loop(0, 8 * self.key_bytes, 1, found):
+            bit = kernel.integer(8 * self.key_bytes - 1 - step).convert("trunc", self.key)
+            trial = found[0] | (bit.like(1) << bit)
+            found[0] = (self.count_below(entries, count, trial) < wanted).select(trial, found[0])
+        (bar,) = found
+        state = [kernel.integer(0), wanted - self.count_below(entries, count, bar)]
+        for index in kernel.loop(0, count, 1, state, entered=True):
+            (kept, ties), key = state, kernel.load(self.key_at(entries, index), self.key)
+            kernel.store(self.slot(entries, Offset(kept)), kernel.load(self.slot(entries, index), self.entry))
+            is_kept = key.below_unsigned(bar) | (key.equals(bar) & (ties > 0))
+            state[:] = kept + is_kept.convert("zext", "i64"), ties - key.equals(bar).convert("zext", "i64")
+        return bar
+
     def sort_by_ranks(self, lists: list[SsaValue], count: Offset) -> list[SsaValue]:
         """No two entries are equal, so each belongs after as many as are below it. Nothing branches on the data."""
         kernel, (entries, spare) = self.kernel, lists
-        width = max(kernel.lanes * 4 // self.plan.entry_bytes, 1) if self.entry == "i64" else 1
-        kernel.store(self.slot(entries, count), kernel.constant(-1, self.entry, width))
+        width = self.width
+        self.add_fillers(entries, count)
         for first in kernel.loop(0, count, width, entered=True):
             own = kernel.load(self.slot(entries, first), self.entry, width)
             ranks = [kernel.constant(0, "i64", width)]
@@ -149,9 +184,14 @@ def emit_sort(kernel: Kernel, plan: SortPlan) -> None:
         with kernel.repeat(state) as again:
             at, filled, bar, *lists = state
             at, filled = sorter.gather(lists[0], at, filled, bar)
-            lists = sort(lists, Offset(filled))
-            state[:] = at, wanted, kernel.load(sorter.key_at(lists[0], Offset(wanted, -1)), sorter.key), *lists
+            if not plan.selects:
+                lists = sort(lists, Offset(filled))
+                bar = kernel.load(sorter.key_at(lists[0], Offset(wanted, -1)), sorter.key)
+            else:
+                bar = sorter.select(lists[0], Offset(filled), wanted)
+            state[:] = at, wanted, bar, *lists
             again.append(at < kernel.integer(plan.x.shape[axis]))
+        lists = sort(lists, Offset(wanted)) if plan.selects else lists
         for index in kernel.loop(0, Offset(wanted)):
             position = kernel.load(sorter.slot(lists[0], index), sorter.key).convert("zext", "i64")
             kernel.store(kernel.pointer(output, offset_of(output, {**row, (axis,): index})), position)

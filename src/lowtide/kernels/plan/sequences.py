@@ -16,14 +16,16 @@ from lowtide.kernels.plan.walks import Loop, loops_over, shared_loop
 
 _CANDIDATES_PER_RESULT = 4  # gathered between one sort and the next
 _LEAST_CANDIDATES = 16
-_RANKED_VECTORS = 6  # up to this many of candidates, comparing every pair is quicker than sorting by digits
+_RANKED_VECTORS = 8  # up to this many of candidates, comparing every pair is quicker than sorting by digits
+_LEAST_SURPLUS = 1.5  # of candidates over results, from which dropping the rest first saves time
 _SORT_CYCLES = 30  # for a candidate
 _VECTOR_CYCLES = 8
 
 
 @dataclass(frozen=True)
 class SortPlan:
-    """Candidates are gathered until there are `capacity`, then sorted, and the best are kept.
+    """Candidates are gathered until there are `capacity`, and the best are kept: by sorting them all, or if it
+    `selects`, without sorting until the row has ended.
 
     A candidate is one integer of `entry_bytes`: its key above its position. The room has two lists of `slots`.
     """
@@ -35,6 +37,7 @@ class SortPlan:
     capacity: int
     slots: int
     entry_bytes: int
+    selects: bool
     by_ranks: bool
 
 
@@ -60,8 +63,10 @@ def plan_arg_sort(context: Context, node: Node) -> None:
     room = with_room(context, node, op.axis, x.order, 2 * slots * entry_bytes)
     others = [axis for axis in x.order if axis != op.axis]
     loops = loops_over(others, [x, room.output])
-    by_ranks = capacity <= max(_RANKED_VECTORS * lanes, _LEAST_CANDIDATES)
-    plan = SortPlan(room, x, op, loops, capacity, slots, entry_bytes, by_ranks)
+    few = max(_RANKED_VECTORS * lanes, _LEAST_CANDIDATES)
+    selects = capacity > max(few, _LEAST_SURPLUS * upper_bound(op.count))
+    by_ranks = (upper_bound(op.count) if selects else capacity) <= few
+    plan = SortPlan(room, x, op, loops, capacity, slots, entry_bytes, selects, by_ranks)
     cycles = x.size / lanes * _VECTOR_CYCLES + x.extent(others) * capacity * _SORT_CYCLES
     context.add(Stage("sort", plan, room.output, shared_loop(loops), [Access(x, in_step(others))], cycles))
 
