@@ -7,7 +7,7 @@ from functools import partial
 
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.rewrite import Rewriter, Rule
-from lowtide.passes.simplify import arithmetic, layers, movement, windows
+from lowtide.passes.simplify import arithmetic, indices, layers, movement, windows
 from lowtide.passes.simplify.movement import nest_concats
 
 __all__ = ["nest_concats", "simplify"]
@@ -23,11 +23,13 @@ def simplify(graph: Graph) -> Graph:
         ops.Binary: [
             arithmetic.drop_neutral_operand,
             arithmetic.drop_broadcasts,
+            indices.settle_by_bounds,
             arithmetic.recognize_activation,
             arithmetic.drop_sign_and_magnitude,
             partial(layers.fold_affine_after, shared),
         ],
-        ops.Where: [arithmetic.drop_broadcasts],
+        ops.Where: [arithmetic.drop_broadcasts, indices.choose_known_branch],
+        ops.Take: [indices.take_known],
         ops.Clamp: [partial(arithmetic.merge_clamps, shared)],
         ops.Conv: [windows.absorb_padding, partial(layers.fold_affine_before, shared)],
         ops.Linear: [partial(layers.fold_affine_before, shared)],
