@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +10,9 @@ import torch
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.table import imports
+from lowtide.frontend.packed import pack_layers
+from lowtide.frontend.packed.blocks import Blocks
+from lowtide.frontend.packed.notes import unnoted
 from lowtide.frontend.tensors import numpy_dtype
 from lowtide.ir import Graph, Node, Quant, build, ops, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, UINT8
@@ -35,11 +37,8 @@ class _Parameters:
         quant = Quant(numpy_dtype(self.dtype), tuple(scales.astype(np.float32).tolist()), int(zeros[0]), self.axis)
         return quant if (zeros == zeros[0]).all() else None
 
-    def operands(self, x: Node) -> Iterator[Node | float]:
-        """The scale and the zero point, to broadcast against `x`."""
-        shape = [size if axis == self.axis else 1 for axis, size in enumerate(x.shape)]
-        for value in (self.scale, self.zero_point or 0):
-            yield build.reshape(build.cast(value, FLOAT32), shape) if isinstance(value, Node) else value
+    def blocks(self, x: Node) -> Blocks:
+        return Blocks(x.shape, [1 if axis == self.axis else size for axis, size in enumerate(x.shape)])
 
 
 def _quantized(x: Node, parameters: _Parameters, low: int, high: int) -> Node:
@@ -52,18 +51,16 @@ def _quantized(x: Node, parameters: _Parameters, low: int, high: int) -> Node:
         if low <= quant.limits[0] + 1 and high == quant.limits[1]:
             return x
         return build.clamp(x, (low - quant.zero_point) * quant.scale, (high - quant.zero_point) * quant.scale, quant)
-    scale, zero_point = parameters.operands(x)
-    steps = build.unary("round", build.binary("div", build.cast(x, FLOAT32), scale))
-    return build.clamp(build.binary("add", steps, zero_point), low, high)
+    dtype = numpy_dtype(parameters.dtype)
+    return parameters.blocks(x).quantize(x, parameters.scale, parameters.zero_point, (low, high), dtype)
 
 
-def _dequantized(x: Node, parameters: _Parameters) -> Node:
-    quant = parameters.quant
+def _dequantized(x: Node, parameters: _Parameters, low: int, high: int) -> Node:
+    x, quant = unnoted(x), parameters.quant
     if quant and x.is_constant:
         x = build.constant(x.data, quant=quant)
     if not x.quant:
-        scale, zero_point = parameters.operands(x)
-        return build.binary("mul", build.binary("sub", build.cast(x, FLOAT32), zero_point), scale)
+        return parameters.blocks(x).dequantize(x, parameters.scale, parameters.zero_point, (low, high), FLOAT32)
     if x.quant != quant:
         raise UnsupportedError(f"it reads {x.type} with another scale or zero point")
     return Node(ops.Cast(FLOAT32), [x])  # folding a constant here would lose its integers
@@ -83,18 +80,19 @@ def quantize_per_channel(x: Node, scales: Any, zeros: Any, axis: int, low: int, 
 def dequantize_per_tensor(
     x: Node, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype, *, out_dtype: Any = None
 ) -> Node:
-    return _dequantized(x, _Parameters(scale, zero_point, dtype))
+    return _dequantized(x, _Parameters(scale, zero_point, dtype), low, high)
 
 
 @imports("quantized_decomposed::dequantize_per_channel")
 def dequantize_per_channel(
     x: Node, scales: Any, zeros: Any, axis: int, low: int, high: int, dtype: torch.dtype, *, out_dtype: Any = None
 ) -> Node:
-    return _dequantized(x, _Parameters(scales, zeros, dtype, axis % x.rank))
+    return _dequantized(x, _Parameters(scales, zeros, dtype, axis % x.rank), low, high)
 
 
 def fold_quantization(graph: Graph) -> Graph:
     """An operation between dequantized operands and a quantized result becomes one node on integers."""
+    graph = pack_layers(graph)
     if not any(node.quant for node in graph.nodes):
         return graph
     wanted = _wanted(graph)

@@ -12,7 +12,8 @@ from lowtide.ir.types import FLOAT32, INT8, UINT8, DType
 
 BLOCK_UNIT = 8  # a block that is less than a whole row is a multiple of this, so that it fills 32-bit words
 NIBBLE_ZERO = 8  # the stored nibble that stands for 0
-ROTATION = 32  # consecutive terms that one Hadamard transform mixes
+ACTIVATION_BLOCK = 32  # consecutive activations that kernels round with one scale
+ROTATION = ACTIVATION_BLOCK  # consecutive terms that one Hadamard transform mixes
 ROUNDED_PEAK = 127  # the integer that the largest of a block of activations is rounded to
 LEAST_PEAK = 1e-30  # a block of smaller activations is scaled as if it had this one, so that no scale is subnormal
 

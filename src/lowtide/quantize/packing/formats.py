@@ -6,13 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import Graph, Node, ops, topological
-from lowtide.ir.blocks import ROTATION
+from lowtide.ir.blocks import ACTIVATION_BLOCK, ROTATION
 from lowtide.ir.types import BFLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType
 from lowtide.quantize.options import Scheme
 
 BITS = {"w8": 8, "w4": 4}  # of each precision
 
-_BLOCK = 32
 _SHORTEST_ROW = 16  # a shorter one holds coordinates or the like, and its scales would outweigh what it saves
 _LEAST_VOCABULARY = 4096
 # The most of a model's weights that may have 8 bits in `w4`, in each of the two kinds of layer that suffer most.
@@ -52,9 +51,9 @@ def choose_formats(graph: Graph, readers: Mapping[Node, Sequence[Node]], scheme:
 
 
 def _format(depth: int, is_sensitive: bool, scheme: Scheme) -> BlockFormat:
-    bits, block = BITS[scheme.precision], min(_BLOCK, depth)
+    bits, block = BITS[scheme.precision], min(ACTIVATION_BLOCK, depth)
     if scheme.constraints.plain_blocks:
-        has_blocks = bits == 4 and not is_sensitive and depth % _BLOCK == 0
+        has_blocks = bits == 4 and not is_sensitive and depth % ACTIVATION_BLOCK == 0
         return BlockFormat(4, block, BFLOAT16, depth) if has_blocks else BlockFormat(8, depth, FLOAT32, depth)
     if is_sensitive:  # beside the 4-bit layers, its error is small without blocks
         return BlockFormat(8, depth, FLOAT32, block)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lowtide.ir.blocks import NIBBLE_ZERO, ROTATION, BlockMatrix
+from lowtide.ir.blocks import ACTIVATION_BLOCK, NIBBLE_ZERO, BlockMatrix
 from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.types import UINT8
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.views import View, weights
 
-STRETCH = ROTATION  # consecutive terms that are rounded with one scale, and summed in integers
+STRETCH = ACTIVATION_BLOCK  # consecutive terms that are rounded with one scale, and summed in integers
 WORD_BITS = 32
 _VECTORS = 2  # across a panel. With more, fewer rows would share the work of unpacking
 _WORD = np.dtype(np.int32)
