@@ -12,6 +12,7 @@ from lowtide.ir import Node, ops
 from lowtide.ir.types import INT8, INT16, INT32
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
+from lowtide.targets.ethos_u import workarounds
 from lowtide.targets.ethos_u.transposes import quick_transpose
 from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support, kernel_of
 from lowtide.targets.tosa.tensors import MAX_AXIS, Tensor
@@ -34,18 +35,16 @@ def _resizes(tensor: Tensor) -> bool:
     return min(x.shape[1:3]) > 1 and any(np.array_equal(np.asarray(scale), [2 * f, 2, 2 * f, 2]) for f in factors)
 
 
-def _stride_refusals(tensor: Tensor) -> Iterator[Refusal]:
-    if (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
-        yield Refusal(f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller one")
-
-
 def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
     if kernel_of(tensor) and tensor.inputs[1].data is None:
         yield Refusal("a convolution's weights are constants", "make them a parameter of the model")
     if tensor.operator == "CONV2D" and (channels := tensor.inputs[0].shape[3]) > MAX_AXIS:
         yield Refusal(f"a layer has at most {MAX_AXIS} inputs, and this one has {channels}", "pool before it")
-    if tensor.operator == "CONV2D":
-        yield from _stride_refusals(tensor)
+    if tensor.operator in ("CONV2D", "DEPTHWISE_CONV2D") and (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
+        # For an Ethos-U85 Vela takes a longer one, but a depthwise one then reads its first channels over and over.
+        yield Refusal(f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller one")
+    if max(tensor.attributes.get("dilation", [1])) > 1 and (length := max(tensor.inputs[0].shape[1:3])) > MAX_AXIS:
+        yield Refusal(f"a dilated convolution is over at most {MAX_AXIS} cells, and this one {length}", "split it")
     if tensor.operator == "CONV3D":
         yield Refusal("a convolution has 2 spatial axes, and this one has 3", "convolve frame by frame")
     if tensor.operator == "RESIZE" and not _resizes(tensor):
@@ -55,7 +54,6 @@ def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
 def _convolution_refusals(tensor: Tensor) -> Iterator[Refusal]:
     (height, width), weight = kernel_of(tensor), tensor.inputs[1].data
     assert weight is not None
-    yield from _stride_refusals(tensor)
     if height > MAX_KERNEL_HEIGHT or height * width > MAX_KERNEL_AREA:
         limit = f"a kernel has at most {MAX_KERNEL_HEIGHT} rows and {MAX_KERNEL_AREA} cells"
         yield Refusal(f"{limit}, and this one is {height}x{width}", "use a smaller kernel")
@@ -103,19 +101,29 @@ def _layout(node: Node) -> ops.Order | None:
 
 
 # Given a longer stride, Vela writes a command for each output pixel, on an Ethos-U85 too.
-_POOL_LIMITS = replace(POOL_LIMITS, max_stride=MAX_STRIDE, max_length=MAX_AXIS)
+# It takes a larger padded average for an Ethos-U85, but writes the sums of a batch past the memory that it allots them.
+_POOL_LIMITS = replace(POOL_LIMITS, max_stride=MAX_STRIDE, max_length=MAX_AXIS, max_padded_average=8)
 _U55_POOL_LIMITS = replace(
     _POOL_LIMITS,
     max_size=256,
     max_area=1 << 16,
-    max_padded_average=8,
     batched_average=False,
     reductions=("sum", "mean", "max", "prod"),  # Vela crashes on some minima, so they become negated maxima
 )
 
 U85 = Support(
-    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, quick_transpose
+    "an Ethos-U85",
+    INTEGER_DTYPES,
+    _POOL_LIMITS,
+    lambda x: next(_shared_refusals(x), None),
+    _layout,
+    lambda x: workarounds.for_u85(quick_transpose(x)),
 )
 U55 = Support(
-    "an Ethos-U55 or U65", (INT8, INT16, INT32), _U55_POOL_LIMITS, lambda x: next(_u55_refusals(x), None), _layout
+    "an Ethos-U55 or U65",
+    (INT8, INT16, INT32),
+    _U55_POOL_LIMITS,
+    lambda x: next(_u55_refusals(x), None),
+    _layout,
+    workarounds.for_u55,
 )
