@@ -221,13 +221,6 @@ def test_targets(command):
     assert json.loads(command("targets", "--json").text)["cpu"]["precisions"] == ["float", "int8", "a16w8"]
 
 
-def test_a_result_from_the_ethos_u_stand_in_says_so(folder):
-    arguments = ["verify", "model.pt2", "--target", "ethos-u55-128", "--calibration", "batches.npz"]
-    result = subprocess.run([sys.executable, "-m", "lowtide", *arguments], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0
-    assert result.stderr.startswith("warning: Ethos-U:") and result.stderr.count("\n") == 1
-
-
 def test_bench_profile_gives_each_kernel_its_share(command):
     steps = json.loads(command("bench", "model.pt2", "--profile", "--seconds", "0.05", "--json").text)["steps"]
     assert sum(entry["step"]["flops"] for entry in steps if "conv" in entry["step"]["kernels"]) >= 2 * 8 * 36 * 27

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import lowtide
-from lowtide.errors import UnsupportedError
 from lowtide.ir.serialize import decode_graph, encode_graph
 from lowtide.ir.text import format_graph
 from lowtide.runtime.model import read_cpu_payload
@@ -35,10 +34,6 @@ def test_a_released_file_opens_and_runs(file):
     target, report = file.name.split()[0], model.report
     assert report.to_dict()["target"] == target and target in str(report) and target in report.to_html()
     inputs, expected = saved_call(file, model)
-    if target.startswith("ethos"):
-        with pytest.raises(UnsupportedError, match="only on the NPU"):
-            model.run(*inputs)
-        return
     is_rounded = report.to_dict()["precision"] != "float" or "float16" in str(model.outputs)
     for actual, wanted in zip(model.run(*inputs), expected, strict=True):
         # Another processor may round a value to the next step.

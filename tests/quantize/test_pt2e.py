@@ -42,7 +42,6 @@ def test_everything_between_the_boundaries_is_integer(exported):
 
 
 @pytest.mark.parametrize("target", ["cpu", "xnnpack", "openvino", "ethos-u55-128"])
-@pytest.mark.filterwarnings("ignore::lowtide.runtime.arm.ethos_u.StandInWarning")
 def test_it_compiles_with_its_own_scales(exported, target, tmp_path):
     torch.export.save(exported, tmp_path / "model.pt2")
     program = lowtide.compile(tmp_path / "model.pt2", target=target)

@@ -1,7 +1,5 @@
 """Compiling for the Arm targets, and judging what comes out."""
 
-import warnings
-
 import numpy as np
 from support.oracle import assert_results_match
 
@@ -9,7 +7,6 @@ from lowtide import compiler
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.signature import Signature
 from lowtide.quantize import Quantization
-from lowtide.runtime.arm.ethos_u import StandInWarning
 from lowtide.targets import get_target
 from lowtide.targets.placement import place
 from lowtide.testing.outputs import output_steps
@@ -39,8 +36,7 @@ class Lowered:
         return self.program.report.to_dict()["estimates"]
 
     def run(self):
-        with warnings.catch_warnings(action="ignore", category=StandInWarning):
-            return self.program.run(*self.inputs)
+        return self.program.run(*self.inputs)
 
     def assert_within(self, expected=None, steps=3, fraction=0.0):
         """Of `expected`, or else of the graph's own results: in steps, plus a part of the largest value."""

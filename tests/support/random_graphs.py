@@ -8,7 +8,7 @@ from lowtide.ir import Graph, Node, Sliding, TensorType, build, ops
 from lowtide.ir.types import FLOAT32
 
 
-class _Grower:
+class Grower:
     def __init__(self, seed):
         self.random, self.numbers = Random(seed), np.random.default_rng(seed)
         self.nodes = []
@@ -87,16 +87,16 @@ class _Grower:
         return Node(ops.Softmax(self.axis(x)), [x])
 
 
-_STEPS = "conv conv conv pool linear reshape reshape transpose slice pad concat binary binary activation reduce softmax"
+STEPS = "conv conv conv pool linear reshape reshape transpose slice pad concat binary binary activation reduce softmax"
 
 
 def random_graph(seed, steps=10):
     """A graph and its inputs."""
-    grower = _Grower(seed)
+    grower = Grower(seed)
     shape = (grower.random.randint(1, 2), 4, 6, grower.random.randint(5, 8))
     grower.nodes.append(build.placeholder("x", TensorType(shape, FLOAT32)))
     for _ in range(steps):
-        step = getattr(grower, grower.random.choice(_STEPS.split()))
+        step = getattr(grower, grower.random.choice(STEPS.split()))
         grower.nodes.append(step(grower.random.choice(grower.nodes[-2:])))
     outputs = (grower.nodes[-1], grower.nodes[-2], grower.random.choice(grower.nodes))
     return Graph((grower.nodes[0],), outputs), [grower.numbers.normal(size=shape).astype(np.float32)]

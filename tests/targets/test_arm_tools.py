@@ -12,11 +12,10 @@ from torch import nn
 
 import lowtide
 from lowtide import compiler
-from lowtide.errors import FormatError, UnsupportedError, VendorError
+from lowtide.errors import FormatError, VendorError
 from lowtide.formats import pte, vela
 from lowtide.ir.signature import Signature
 from lowtide.runtime import worker
-from lowtide.runtime.arm.ethos_u import StandInWarning
 from lowtide.targets import get_target
 from lowtide.targets.placement import place
 
@@ -57,13 +56,10 @@ def test_a_damaged_payload_is_a_format_error(exported):
             vela.read_stream(memoryview(payload[:length]))
 
 
-def test_results_say_that_they_come_from_the_tosa(exported):
-    program = for_npu(exported)
-    assert "TOSA that Vela was given" in str(program.report)
-    with pytest.warns(StandInWarning, match="TOSA that Vela was given"):
-        np.testing.assert_allclose(program(X), exported.module()(X).detach(), atol=0.05)
-    with pytest.raises(UnsupportedError, match="runs only on the NPU"):
-        lowtide.load(program.to_bytes())(X)
+def test_a_saved_file_runs_and_its_report_says_on_what(exported):
+    model = lowtide.load(for_npu(exported).to_bytes())
+    assert "not Arm's, not cycle-accurate, and not hardware" in " ".join(str(model.report).split())
+    np.testing.assert_allclose(model(X), exported.module()(X).detach(), atol=0.05)
 
 
 def test_options_reach_vela(exported):
@@ -94,7 +90,6 @@ def test_a_bad_option_names_the_choices(options, message):
 
 
 @pytest.mark.parametrize(("target", "ending"), [("tosa", ".tosa"), (U55, "_vela.npz"), ("vgf", ".vgf")])
-@pytest.mark.filterwarnings("ignore::lowtide.runtime.arm.ethos_u.StandInWarning")
 def test_tools_are_silent_repeatable_and_take_any_path(exported, tmp_path, monkeypatch, capfd, target, ending):
     folder = tmp_path / "a földer"
     folder.mkdir()

@@ -140,7 +140,7 @@ class Tester:
     def serialize(self) -> Self:
         """From here on, the program is run from the bytes of its file."""
         with self._entering("serialize"):
-            self._model = Model(read_file(self.program.to_bytes()), stand_ins=self._emitted.stand_ins)
+            self._model = Model(read_file(self.program.to_bytes()))
         return self
 
     def check(self, names: Any) -> Self:

@@ -1,37 +1,34 @@
-"""Nothing here runs an Ethos-U command stream, so a freshly compiled program runs the TOSA that Vela was given."""
+"""Runs an Ethos-U payload on Lowtide's simulator, with the memory that ExecuTorch's backend gives the NPU."""
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
-from lowtide.errors import LowtideWarning, UnsupportedError
 from lowtide.formats import vela
-from lowtide.runtime.arm.tosa import open_tosa
+from lowtide.runtime.arm.npu import Region, Simulator
+from lowtide.runtime.arm.npu.memory import Span
 from lowtide.runtime.delegate import Delegate, Runner
 
-STAND_IN = (
-    "results on this machine come from the TOSA that Vela was given, run by Arm's reference model; "
-    "the command stream itself has not been run"
+SIMULATED = (
+    "results on this machine come from Lowtide's own model of the NPU, which runs the command stream; "
+    "it is not Arm's, not cycle-accurate, and not hardware"
 )
+# Firmware sets the size of this region, and the payload does not state it. Only the part that is used takes memory.
+_FAST_SCRATCH_BYTES = 1 << 28
 
 
-class StandInWarning(LowtideWarning):
-    """A result did not come from the compiled payload."""
-
-
-def open_delegate(delegate: Delegate) -> Runner:
-    vela.read_stream(memoryview(delegate.data)).require_suits(delegate.inputs, delegate.outputs)
-    stand_in = delegate.stand_in and open_tosa(delegate.stand_in, delegate.outputs)
+def open_delegate(delegate: Delegate, fast_scratch_bytes: int = _FAST_SCRATCH_BYTES) -> Runner:
+    stream = vela.read_stream(memoryview(delegate.data))
+    stream.require_suits(delegate.inputs, delegate.outputs)
+    simulator, constants = Simulator(stream.commands), Region.constant("constants", stream.weights)
+    types = delegate.outputs
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        if not stand_in:
-            raise UnsupportedError(
-                "a saved Ethos-U program runs only on the NPU, and there is no simulator here: to check its numbers, "
-                "call the program that lowtide.compile returns, or use `lowtide verify`"
-            )
-        warnings.warn(f"Ethos-U: {STAND_IN}", StandInWarning, stacklevel=1)
-        return stand_in(*arrays)
+        scratch = Region.blank("scratch memory", stream.scratch_size)
+        for tensor, array in zip(stream.inputs, arrays, strict=True):
+            scratch.write(Span.of_bytes(tensor.offset, tensor.nbytes), array.reshape(-1).view(np.uint8))
+        simulator.run([constants, scratch, Region.blank("fast scratch memory", fast_scratch_bytes)])
+        results = (scratch.read(Span.of_bytes(tensor.offset, tensor.nbytes)) for tensor in stream.outputs)
+        return [data.copy().view(type.dtype).reshape(type.sizes) for data, type in zip(results, types, strict=True)]
 
     return run

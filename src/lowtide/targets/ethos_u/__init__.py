@@ -9,7 +9,7 @@ from functools import partial
 from lowtide.errors import FormatError, VendorError
 from lowtide.formats.vela import write_stream
 from lowtide.ir import Graph
-from lowtide.runtime.arm.ethos_u import STAND_IN
+from lowtide.runtime.arm.ethos_u import SIMULATED
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.ethos_u import limits, vela
 from lowtide.targets.ethos_u.convolutions import prepare_convolutions, space_to_depth, subsample_convolution
@@ -52,7 +52,7 @@ def target(
         shared,
         constraints=constraints,
         prepare=lambda graph: prepare_convolutions(widen_sums_of_powers(graph)),
-        note=STAND_IN,
+        note=SIMULATED,
     )
 
 
@@ -65,6 +65,4 @@ def _payload(settings: vela.Settings, verbose: bool, tosa: bytearray, graph: Gra
     except FormatError as error:
         raise VendorError(f"Vela's output is unusable: {error}") from error
     specs = {key: getattr(settings, key).encode() for key in ("accelerator_config", "system_config", "memory_mode")}
-    return Payload(
-        "EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates, stand_in=bytes(tosa)
-    )
+    return Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates)

@@ -165,7 +165,7 @@ class TosaPipelineINT(_Pipeline[Inputs]):
 
 
 class _EthosUPipeline(_Pipeline[Inputs]):
-    """Compiles through Vela. In place of a simulator, the TOSA that Vela was given runs on the reference model."""
+    """Compiles through Vela. The command stream runs on Lowtide's simulator, in place of Arm's."""
 
     get_spec: ClassVar[Any]
 

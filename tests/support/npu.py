@@ -1,0 +1,95 @@
+"""Comparing the Ethos-U simulator with the TOSA reference model, delegate by delegate and bit for bit."""
+
+import itertools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from lowtide import compiler
+from lowtide.errors import VendorError
+from lowtide.ir import Graph, TensorType
+from lowtide.ir.evaluate import evaluate
+from lowtide.quantize import Quantization
+from lowtide.runtime.arm import ethos_u
+from lowtide.runtime.arm.tosa import open_tosa
+from lowtide.runtime.delegate import Delegate
+from lowtide.targets import get_target
+from lowtide.targets.placement import place
+
+MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+MEMORY_MODES = ("Sram_Only", "Shared_Sram", "Dedicated_Sram_384KB")
+
+
+@dataclass(frozen=True)
+class Setting:
+    target: str
+    memory_mode: str
+    precision: str
+    optimise: str = "Performance"
+
+    def __str__(self):
+        return " ".join(vars(self).values())
+
+    def open(self, **options):
+        return get_target(self.target, self.precision, memory_mode=self.memory_mode, optimise=self.optimise, **options)
+
+
+def settings(family):
+    """Every MAC count, memory mode and precision. A U55 cannot write through the port that a dedicated mode needs."""
+    modes = MEMORY_MODES[: 2 if family == "u55" else 3]
+    choices = itertools.product(MACS[family], modes, ("int8", "a16w8"), ("Performance", "Size"))
+    every = [Setting(f"ethos-{family}-{macs}", *rest) for macs, *rest in choices]
+    return Random(0).sample(every, len(every))  # so that any few of them are unlike
+
+
+@dataclass(frozen=True)
+class Call:
+    """A delegate call, the TOSA that Vela made it from, and what reaches it."""
+
+    delegate: Delegate
+    tosa: bytes
+    fast_scratch_bytes: int
+    samples: list[list[np.ndarray]]
+
+    def differences(self):
+        simulated = ethos_u.open_delegate(self.delegate, self.fast_scratch_bytes)
+        reference = open_tosa(self.tosa, self.delegate.outputs)
+        for number, sample in enumerate(self.samples):
+            try:
+                expected = reference(*sample)
+            except VendorError as error:
+                if number and "UNPREDICTABLE" in str(error):  # TOSA gives noise no meaning where a sum overflows
+                    continue
+                raise
+            for index, (ours, theirs) in enumerate(zip(simulated(*sample), expected, strict=True)):
+                if errors := np.abs(ours.astype(np.int64) - theirs)[ours != theirs].tolist():
+                    yield f"sample {number}, output {index}: {len(errors)} of {ours.size} differ by up to {max(errors)}"
+
+
+def quantized(graph, inputs, setting):
+    options = Quantization(rounding="nearest", repair=False, min_snr=None)
+    return compiler.quantize_model(graph, setting.open(), setting.precision, [tuple(inputs)], options)[0]
+
+
+def calls(graph, inputs, setting):
+    """Of a quantized graph. Each gets the values that `inputs` lead to, and then noise over each type's whole range."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = setting.open(intermediates=folder)
+        placement = place(graph, target)
+        for part in (part for part in placement.partitions if part.delegated):
+            payload = target.emit(part.graph, 0)
+            sides = (part.graph.inputs, part.graph.outputs)
+            types = (tuple(TensorType(node.type.sizes, node.dtype) for node in nodes) for nodes in sides)
+            sample = [np.ascontiguousarray(x) for x in evaluate(Graph(placement.graph.inputs, part.reads), inputs)]
+            noise = [_noise(x) if node.quant else x for x, node in zip(sample, part.reads, strict=True)]
+            fast_bytes = payload.estimates["sram_bytes"] if setting.memory_mode.startswith("Dedicated") else 0
+            delegate = Delegate(payload.backend, payload.data, {}, *types)
+            yield Call(delegate, Path(folder, "partition0.tosa").read_bytes(), fast_bytes, [sample, noise])
+
+
+def _noise(like):
+    limits = np.iinfo(like.dtype)
+    return np.random.default_rng(0).integers(limits.min, limits.max, like.shape, like.dtype, endpoint=True)
