@@ -192,7 +192,7 @@ def test_rows_of_unlike_sizes_and_an_outlying_channel(target):
     assert min(map(signal_to_noise, ours, true)) > 25
 
 
-@pytest.mark.parametrize("target", ["cpu", "xnnpack", "openvino"])
+@pytest.mark.parametrize("target", ["cpu", "xnnpack", "openvino", "tosa"])
 @pytest.mark.parametrize("tie", ["shared", "equal"])
 def test_an_embedding_table_has_8_bits_and_is_stored_once(tie, target):
     table, head = nn.Embedding(2000, 128), nn.Linear(128, 2000, bias=False)
@@ -252,3 +252,11 @@ def test_a_unit_that_calibration_never_switched_on(target):
     batches = [(x.clamp(max=2.1),) for (x,) in draws(40, (1, 4))]
     batches[0][0][0, 0], batches[1][0][0, 1] = 2.8, 3
     assert quality(model, batches, target) > 22
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-128", "ethos-u85-256"])
+def test_a_table_has_a_scale_for_each_row_without_floats(target):
+    table = nn.Embedding(50, 32)
+    table.weight.data[::2] *= 100
+    model = nn.Sequential(table, nn.LayerNorm(32))
+    assert quality(model, [(torch.randint(50, (1, 12)),) for _ in range(5)], target) > 28

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from lowtide.ir import Graph
 from lowtide.quantize.boundary import with_boundary
 from lowtide.quantize.calibrate import Simulation
@@ -28,8 +30,10 @@ def quantize(
     """
     preconditioned = precondition(graph, scheme)
     calls = samples(batches, graph.inputs)
-    laboratory = Laboratory(find_regions(preconditioned, scheme), calls, simulate, scheme)
-    trial = repair(laboratory)
+    # NumPy's threads and PyTorch's would take turns, and each spin while the other works.
+    with threadpool_limits(1, "blas"):
+        laboratory = Laboratory(find_regions(preconditioned, scheme), calls, simulate, scheme)
+        trial = repair(laboratory)
     accuracy = accuracy_of(laboratory, trial, names or list(map(str, range(len(graph.outputs)))))
     return with_boundary(trial.conversion.graph, graph, scheme.options), accuracy
 

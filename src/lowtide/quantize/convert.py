@@ -59,10 +59,11 @@ class Conversion:
     def _add(self, node: Node) -> None:
         if is_layer(node):
             self.made[node] = self._layer(node)
+        elif node in self.parameters.rounded:
+            rows = self.parameters.look_up(node, self._real(node.inputs[1]))
+            self.made[node] = rows if rows.quant else self._stored(node, rows)
         elif self.formats.is_integer(node):
             self.made[node] = self._integer(node)
-        elif node in self.parameters.rounded:
-            self.made[node] = self._stored(node, self.parameters.look_up(node, self._real(node.inputs[1])))
         elif is_tap(node):
             self.made[node] = self._stored(node, self._real(node.inputs[0]))
         else:

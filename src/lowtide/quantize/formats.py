@@ -34,7 +34,7 @@ class Formats:
     def __init__(self, regions: Regions, bounds: Mapping[Node, Bounds], scheme: Scheme) -> None:
         self.graph, self.scheme, self._integer = regions.graph, scheme, regions.integer
         self._outputs, self.relevant = set(self.graph.outputs), relevant_ranges(self.graph)
-        self._by_rows, self._delicate = regions.by_rows, regions.delicate
+        self._by_rows, self._delicate, self._embeddings = regions.by_rows, regions.delicate, regions.embeddings
         self.rounded_by_readers = {node.inputs[0] for node in regions.by_rows}
         touched = {source for node in self._integer for source in variables(node)} | (self._integer - self._by_rows)
         rounded = (node for node in self.graph.nodes if node in touched and node.dtype == FLOAT32)
@@ -66,7 +66,7 @@ class Formats:
         """Whether the operation reads its operands as they are stored."""
         if node not in self._integer or any(source not in self.dtypes for source in variables(node)):
             return False
-        if is_layer(node) and node not in self.int8_weights:
+        if (is_layer(node) or node in self._embeddings) and node not in self.int8_weights:
             return False
         if node in self._by_rows:
             return True

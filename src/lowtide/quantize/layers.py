@@ -9,12 +9,14 @@ import numpy as np
 
 from lowtide.errors import CalibrationError
 from lowtide.ir import Node, Quant, build, ops
-from lowtide.ir.types import FLOAT32, INT8
+from lowtide.ir.types import FLOAT32, INT8, INT16
 from lowtide.quantize.covariance import Covariance, WeightsKey, weights_key
 from lowtide.quantize.formats import Formats
 from lowtide.quantize.noise import Gains
 from lowtide.quantize.progress import progress
+from lowtide.quantize.ranges import Range
 from lowtide.quantize.roles import groups_of, is_layer, weights_of
+from lowtide.quantize.scales import quant_for
 from lowtide.quantize.weights import Rounded, round_weights
 
 _SMALLEST_MULTIPLIER = 2.0**-30  # from a sum's steps to the result's, in fixed point
@@ -64,7 +66,7 @@ class Parameters:
         for node in filter(is_layer, rounded):
             self._uses[id(rounded[node])].append(node)
         self._weights: dict[int, Node] = {}
-        self._tables: dict[int, tuple[Node, Node]] = {}
+        self._tables: dict[tuple[int, bool], tuple[Node, Node]] = {}
 
     def of(self, layer: Node) -> tuple[Node, Node | None]:
         """The weights, and the bias unless it is computed or absent."""
@@ -86,10 +88,15 @@ class Parameters:
 
     def look_up(self, node: Node, indices: Node) -> Node:
         """Rows of integers, each times its own scale."""
-        rounded = self.rounded[node]
-        if id(rounded) not in self._tables:
-            self._tables[id(rounded)] = build.constant(rounded.stored), build.constant(rounded.scales[:, None], FLOAT32)
-        rows, scales = (Node(node.op, [table, indices]) for table in self._tables[id(rounded)])
+        rounded, is_integer = self.rounded[node], self.formats.is_integer(node)
+        if (key := (id(rounded), is_integer)) not in self._tables:
+            table = build.constant(rounded.stored, quant=Quant(INT8, (1.0,)) if is_integer else None)
+            column = build.constant(rounded.scales[:, None], FLOAT32)
+            fine = quant_for(Range.of(column.data), INT16, self.formats.scheme)
+            self._tables[key] = table, build.quantize(column, fine if is_integer else None)
+        rows, scales = (Node(node.op, [table, indices]) for table in self._tables[key])
+        if is_integer:
+            return build.binary("mul", rows, scales, self.quants[node])
         return build.binary("mul", build.cast(rows, FLOAT32), scales)
 
     def _bias(self, layer: Node) -> np.ndarray | None:

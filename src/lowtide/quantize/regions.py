@@ -25,7 +25,7 @@ class Regions:
     graph: Graph  # with its taps
     integer: set[Node]  # operations that read quantized operands, until one of their tensors is widened
     by_rows: set[Node]  # linear layers among those that round each row of a float operand as it comes
-    embeddings: set[Node]  # lookups outside `integer` whose tables may have 8 bits
+    embeddings: set[Node]  # lookups whose tables may have 8 bits
     precise: set[Node]  # tensors that never have 8 bits
     delicate: set[Node]  # tensors that have no fixed scale where there is a float unit, but do on this target
 
@@ -33,7 +33,9 @@ class Regions:
 def find_regions(graph: Graph, scheme: Scheme) -> Regions:
     in_float = nodes_within(graph, scheme.options.keep_float) | find_exact(graph).in_float
     integer, by_rows = _integer_nodes(graph, in_float, scheme)
-    embeddings = {node for node in graph.operations if is_embedding(node)} - integer - in_float
+    embeddings = {node for node in graph.operations if is_embedding(node)} - in_float
+    if scheme.dtype != INT8:  # an integer lookup then has a 16-bit table, unless a layer holds it in 8 bits already
+        embeddings -= {node for node in integer if not any(map(is_layer, graph.users[node.inputs[0]]))}
 
     new: dict[Node, Node] = {}
     taps: dict[Node, Node] = {}

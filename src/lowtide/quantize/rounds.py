@@ -17,7 +17,7 @@ from lowtide.quantize.accuracy import decibels, noise_at
 from lowtide.quantize.costs import Costs
 from lowtide.quantize.formats import Formats
 from lowtide.quantize.noise import Source
-from lowtide.quantize.roles import is_layer, is_tap
+from lowtide.quantize.roles import is_tap
 from lowtide.quantize.trial import Equalization, FormatTrial, Laboratory
 
 NEEDED = 21.0  # decibels that are bought at any cost in time
@@ -180,7 +180,7 @@ class Round:
             lambda: {source: 0.0} if formats.may_widen_weights(node, self.trial.judgement.snr < NEEDED) else {},
             partial(self.costs.widening_weights, node),
             partial(formats.widen_weights, node),
-            is_layer(node) and formats.scheme.constraints.integer_only,
+            formats.scheme.constraints.integer_only,
         )
 
 
