@@ -84,7 +84,10 @@ def _deserialize(path: Path) -> ExportedProgram:
 
     with _package.PT2ArchiveReader(str(path)) as reader:
         _check_tensors(reader)
-        description = inert_copy(json.loads(reader.read_bytes(_MODEL)))
+        text = reader.read_bytes(_MODEL)
+        if b"torch.ops.torchao." in text:
+            _define_torchao_operators(path)
+        description = inert_copy(json.loads(text))
         if unknown := [f"  {origin}" for origin in dict.fromkeys(unknown_calls(description))]:
             raise UnsupportedError("\n".join([f"{path} has unsupported operators:", *unknown]))
         return serialize.ExportedProgramDeserializer().deserialize(
@@ -95,6 +98,13 @@ def _deserialize(path: Path) -> ExportedProgram:
         )
 
 
+def _define_torchao_operators(path: Path) -> None:
+    try:
+        import torchao.quantization  # noqa: F401
+    except ImportError:
+        raise LowtideError(f"{path} was quantized with torchao, which reading it needs: pip install torchao") from None
+
+
 def _check_tensors(reader: Any) -> None:
     """Weights and constants must be raw tensors."""
     for kind, prefix in (("weights", "weight_"), ("constants", "tensor_")):
@@ -103,7 +113,8 @@ def _check_tensors(reader: Any) -> None:
         listing = inert_copy(json.loads(reader.read_string(f"data/{kind}/model_{kind}_config.json")))
         for name, entry in listing["config"].items():
             if entry["use_pickle"] or not entry["path_name"].startswith(prefix):
-                raise Unsafe(f"{name!r} as a pickle. Use a plain tensor for it")
+                remedy = "Use a plain tensor for it; run_decompositions() turns torchao's weights into such"
+                raise Unsafe(f"{name!r} as a pickle. {remedy}")
 
 
 def _examples(saved: bytes) -> Any:

@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aliasing import MutableTensor
+from lowtide.frontend.packed import held_weight
 from lowtide.frontend.tensors import to_numpy
 from lowtide.frontend.writes import held_tensors
 from lowtide.ir import Node, TensorType, build
@@ -32,10 +33,15 @@ class Holdings:
         specs = [spec for spec in exported.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
         self._buffers = {spec.target for spec in specs if spec.kind == InputKind.BUFFER}
         self._values: dict[str, np.ndarray] = {}
+        self._quantized: list[str] = []
         self._inputs: dict[str, Node] = {}
         self.tensors: dict[str, MutableTensor] = {}
         first_names: dict[int, str] = {}  # one tensor may have several
         for spec in sorted(specs, key=lambda spec: spec.kind != InputKind.BUFFER):
+            if quantized := held_weight(stored.get(spec.target), spec.target):
+                self.tensors[spec.target] = MutableTensor(quantized)
+                self._quantized.append(spec.target)
+                continue
             weight = _plain(stored.get(spec.target), spec.target or spec.arg.name)
             if (name := first_names.setdefault(id(weight), spec.target)) == spec.target:
                 values = self._values[name] = to_numpy(weight)
@@ -45,9 +51,9 @@ class Holdings:
             self.tensors[spec.target] = self.tensors[name]
 
     def written(self) -> set[str]:
-        names = [name for name in self._values if self.tensors[name].is_written]
+        names = [name for name in (*self._values, *self._quantized) if self.tensors[name].is_written]
         for name in names:
-            if name not in self._buffers:
+            if name not in self._buffers or name in self._quantized:
                 raise UnsupportedError(
                     f"the model changes {name!r}, and only buffers keep their values from one call to the next. Call "
                     "model.eval() if the model is in training mode, or hold the tensor with register_buffer"
