@@ -48,7 +48,7 @@ def _derived(x: Node, of: Callable[[Node], Bounds]) -> Bounds | None:
             return (int(x.data.min()), int(x.data.max())) if x.data.size else (0, 0)
         case ops.Iota(start, size):
             return _span(lower_bound(start), upper_bound(start + size) - 1)
-        case ops.ArgReduce(axis=axis):
+        case ops.ArgReduce(axis=axis) | ops.ArgSort(axis=axis):
             return 0, source.type.max_sizes[axis] - 1
         case ops.PoolIndices():
             return 0, math.prod(ops.reorder(source.type.max_sizes, x.op.axes)) - 1
@@ -65,6 +65,8 @@ def _derived(x: Node, of: Callable[[Node], Bounds]) -> Bounds | None:
         case ops.Reduce("sum", axes):
             cells = math.prod(ops.reorder(source.type.max_sizes, axes))
             return _span(0, *(cells * end for end in of(source)))
+        case ops.Cumulate("add", axis):
+            return _span(0, *(source.type.max_sizes[axis] * end for end in of(source)))
         case ops.Unary("neg"):
             return _span(*(-end for end in of(source)))
         case ops.Unary("abs"):
