@@ -21,7 +21,7 @@ IMAGE, TOKENS = ("b", 4, "h", "w"), ("b", "n", 16)
 
 class Case(NamedTuple):
     make: Callable
-    shapes: tuple  # a letter of `BOUNDS` is a dynamic size
+    shapes: tuple  # a letter of `BOUNDS` is a dynamic size, and a digit before it is a factor
 
 
 class Attention(nn.Module):
@@ -72,6 +72,12 @@ def _resize(shape=("b", 4, "h", "w"), **options):
 
 def _hidden_rows(scores):
     return torch.where(scores > 0, scores, -math.inf)
+
+
+def _by_way_of_rows(x):
+    """No delegate has float64, and what comes back has lost the batch and the length."""
+    rows = (x * 2).flatten(0, 1).double().sin().float()
+    return (rows + 1).view(x.shape).transpose(0, 1).exp(), rows.double()[x.shape[1] - 1]
 
 
 CASES = {
@@ -154,12 +160,23 @@ CASES = {
     "pixel shuffle": _layers(lambda: [nn.Conv2d(4, 8, 1), nn.PixelShuffle(2)]),
     "sums and extremes": _function(lambda x: (x.sum(1), x.amax(1), x.argmax(1), x.log_softmax(1), x.sum(2)), TOKENS),
     "last cells": _function(lambda x: (x[:, :, -1] * 2, x[:, :, :-2] + 1, x[:, :, ::2], x.flip(3)), IMAGE),
+    "host in the middle": _function(_by_way_of_rows, TOKENS),
+    "one channel": _layers(lambda: [nn.Conv2d(1, 3, (3, 8), (2, 3))], ("b", 1, "h", "w")),
+    "multiples": _function(
+        lambda x: F.interpolate(F.avg_pool2d(x, 2), x.shape[2:], mode="bilinear"), (1, 2, "2y", "4x")
+    ),
     "positions": _function(lambda x: x + torch.arange(x.shape[1])[:, None] / x.shape[0], TOKENS),
 }
 
 
+def _size(entry, sizes):
+    if isinstance(entry, int):
+        return entry
+    return int(entry[0]) * sizes[entry[1]] if entry[1:] else sizes[entry]
+
+
 def _inputs(case, sizes):
-    return tuple(torch.randn([sizes.get(size, size) for size in shape]) for shape in case.shapes)
+    return tuple(torch.randn([_size(entry, sizes) for entry in shape]) for shape in case.shapes)
 
 
 def calls(name):
@@ -167,7 +184,7 @@ def calls(name):
     choices = random.Random(name)
     low, high = ({letter: pair[end] for letter, pair in BOUNDS.items()} for end in (0, 1))
     middle = {letter: choices.randint(*pair) for letter, pair in BOUNDS.items()}
-    letters = dict.fromkeys(size for shape in CASES[name].shapes for size in shape if size in BOUNDS)
+    letters = dict.fromkeys(size[-1] for shape in CASES[name].shapes for size in shape if isinstance(size, str))
     walk = [middle, low, high, low, *(middle | {letter: end[letter]} for letter in letters for end in (low, high))]
     torch.manual_seed(1)
     return [_inputs(CASES[name], sizes) for sizes in walk]
@@ -178,7 +195,9 @@ def exported(name):
     torch.manual_seed(0)
     case = CASES[name]
     model, dims = case.make().eval(), {letter: Dim(letter, min=low, max=high) for letter, (low, high) in BOUNDS.items()}
-    shapes = tuple({axis: dims[size] for axis, size in enumerate(shape) if size in dims} for shape in case.shapes)
+    shapes = tuple(
+        {axis: _size(it, dims) for axis, it in enumerate(shape) if isinstance(it, str)} for shape in case.shapes
+    )
     inputs = _inputs(case, {letter: high for letter, (_, high) in BOUNDS.items()})
     return model, compiler.export(model, inputs, (shapes,) if isinstance(model, Function) else shapes)
 

@@ -1,5 +1,7 @@
 """What OpenVINO would get wrong if it were handed a graph as it stands."""
 
+import itertools
+import math
 import platform
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from support.oracle import assert_results_match, pytorch_results
 from support.stock import Function, calls_of, compile_graph, run_on_stock_runtime
+from torchvision.ops import roi_align
 
 import lowtide
 from lowtide.errors import InputError
@@ -166,3 +169,47 @@ def test_int8_does_not_saturate_without_vnni(monkeypatch):
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     own, imported, unguarded = np.array(_printed_by(_WITHOUT_VNNI).split(), float).reshape(2, 3).T
     assert max(*own, *imported) < 0.012 < 0.04 < min(unguarded)
+
+
+def _regions(x):
+    boxes = torch.tensor([[0, -3, 1.2, 4.4, 9], [1, 2, 2, 2.3, 2.1], [1, 0.5, 0, 30, 5]]) + x.mean().clamp(0, 0)
+    return [roi_align(x, boxes, (2, 3), 0.7, samples, aligned) for samples in (0, 2) for aligned in (False, True)]
+
+
+def _warps(x):
+    grid, options = x.view(2, 7, 9, 2), itertools.product(("bilinear", "nearest", "bicubic"), (False, True))
+    paddings = ("zeros", "border", "reflection")
+    return [F.grid_sample(x, grid, mode, padding, corners) for mode, corners in options for padding in paddings]
+
+
+def _writes(x):
+    rows, cells = (x[0, 0, 0, :3] > 0).long() * 2, x.argmax(3, True).expand(2, 3, 6, 2)
+    slices = x.index_copy(1, rows[:1], -x[:, :1]), x.index_add(1, rows, x), x.index_put((rows[:1] - 2,), x[:1])
+    return *slices, x.scatter_add(3, cells, x), x.scatter(3, cells[..., :1], 2.0)
+
+
+def _with_extremes(x):
+    return torch.where(x > 2, math.nan, torch.where(x < -2, math.inf, x))
+
+
+OWN_KERNELS = {
+    "angles": lambda x: [f(x) for f in (torch.asin, torch.acos, torch.atan, torch.asinh, torch.acosh, torch.atanh)],
+    "running sums": lambda x: (x.cumsum(3), x.cumsum(0), (x > 0).cumsum(2)),
+    "best cells": lambda x: (*x.topk(3), *x.topk(2, 2, largest=False), _with_extremes(x).topk(2)[0]),
+    "ties": lambda x: (
+        x.round().argsort(dim=3, stable=True),
+        _with_extremes(x).floor().argsort(dim=2, descending=True, stable=True),
+    ),
+    "writes": _writes,
+    "regions": _regions,
+    "warps": _warps,
+    "spectra": lambda x: torch.fft.rfft(x).abs(),
+}
+
+
+@pytest.mark.parametrize("name", OWN_KERNELS)
+def test_an_operator_beyond_layers_is_delegated(name):
+    model, x = Function(OWN_KERNELS[name]), torch.randn(2, 3, 6, 7, generator=torch.Generator().manual_seed(0))
+    program = lowtide.compile(model, (x,), "openvino")
+    assert not program.report.to_dict()["fallbacks"]
+    assert_results_match(program.run(x), pytorch_results(model, (x,)))

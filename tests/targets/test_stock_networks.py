@@ -88,4 +88,4 @@ def test_an_int8_file_serves_every_batch_too():
 
 def test_a_static_target_refuses_dynamic_shapes_with_the_remedy():
     with pytest.raises(UnsupportedError, match=r"needs static shapes.*without dynamic_shapes"):
-        lowtide.compile(nn.ReLU().eval(), (torch.randn(2, 3),), "openvino", dynamic_shapes=({0: Dim("n", max=4)},))
+        lowtide.compile(nn.ReLU().eval(), (torch.randn(2, 3),), "tosa", dynamic_shapes=({0: Dim("n", max=4)},))

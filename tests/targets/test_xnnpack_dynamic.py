@@ -25,6 +25,8 @@ ON_HOST = {
     "pixel shuffle": {"view_copy"},
     "sums and extremes": {"argmax", "view_copy", "_log_softmax", "sum", "amax"},
     "last cells": {"slice_copy", "flip"},
+    "host in the middle": {"_to_copy", "sin", "view_copy", "slice_copy"},
+    "multiples": {"upsample_bilinear2d"},
     "positions": {"arange", "view_copy", "_to_copy"},
 }
 

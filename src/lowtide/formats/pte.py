@@ -26,6 +26,7 @@ MAX_AXIS = 2**31 - 1
 MAX_ARENA_BYTES = 1 << 38
 SLACK = 64  # XNNPACK's kernels may read this far past a tensor
 COPY = "aten::copy_"
+SET_SIZES = "aten::empty.out"  # gives a dynamic tensor its sizes, and leaves its cells alone
 
 _WORK_ARENA, _STATE_ARENA = 1, 2  # as ExecuTorch numbers them, which shares the second among methods
 _DTYPES = {code: dtype for dtype, code in SCALAR_TYPES.items()}

@@ -6,8 +6,9 @@ becomes a program of its own for the stock runtime.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
@@ -18,7 +19,33 @@ from lowtide.runtime.delegate import Runner
 
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor.out"
 _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor.out"
-CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", "aten::view_copy.out")
+_VIEW = "aten::view_copy.out"
+_CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", _VIEW)
+_SIZE_OPERATORS = ("aten::sym_size.", "executorch_prim::")
+
+
+def is_conversion(program: pte.StoredProgram, call: pte.Call) -> TypeGuard[pte.KernelCall]:
+    if not isinstance(call, pte.KernelCall) or call.operator not in _CONVERSIONS or not call.args:
+        return False
+    return call.operator != _VIEW or not program.tensor(call.args[-1]).dynamic
+
+
+def is_size_call(call: pte.Call) -> bool:
+    """Whether it works out a dynamic size, into its last argument."""
+    return isinstance(call, pte.KernelCall) and call.operator.startswith(_SIZE_OPERATORS) and bool(call.args)
+
+
+def with_earlier_sizes(
+    program: pte.StoredProgram, calls: list[pte.Call], size_calls: Mapping[int, pte.Call]
+) -> list[pte.Call]:
+    """The calls, after those that work out the sizes that they take. `size_calls` are in order, by their results."""
+    needed = set(pte.with_members(program.values, (index for call in calls for index in call.args)))
+    own, earlier = set(map(id, calls)), []
+    for result, call in reversed(list(size_calls.items())):
+        if result in needed and id(call) not in own:
+            needed.update(call.args)
+            earlier.append(call)
+    return [*reversed(earlier), *calls]
 
 
 def open_conversion(program: pte.StoredProgram, call: pte.KernelCall) -> Runner:
@@ -39,7 +66,7 @@ def open_conversion(program: pte.StoredProgram, call: pte.KernelCall) -> Runner:
         with np.errstate(all="ignore"):
             if quant:
                 x = quant.quantize(x) if call.operator == _QUANTIZE else quant.dequantize(x)
-            return [x.astype(result.dtype, copy=not quant).reshape(result.sizes)]
+            return [x.astype(result.dtype, copy=not quant).reshape(x.shape if result.dynamic else result.sizes)]
 
     return run
 

@@ -131,24 +131,30 @@ def _open(delegate: Delegate) -> Runner:
     settings = {"INFERENCE_NUM_THREADS": threads} if threads and device == "CPU" else {}
     with failing_to("import the program, which needs the OpenVINO version and the kind of device that compiled it"):
         compiled = core().import_model(io.BytesIO(delegate.data), device, settings)
-        shapes = [tuple(port.shape) for port in (*compiled.inputs, *compiled.outputs)]
-    if shapes != [type.sizes or (1,) for type in (*delegate.inputs, *delegate.outputs)]:
+        shapes = [port.partial_shape for port in (*compiled.inputs, *compiled.outputs)]
+    stated = [import_openvino().PartialShape(type.sizes or (1,)) for type in (*delegate.inputs, *delegate.outputs)]
+    if len(shapes) != len(stated) or not all(a.compatible(b) for a, b in zip(shapes, stated, strict=True)):
         raise FormatError("the file is damaged: its OpenVINO payload has other inputs or outputs than its program")
-    output_types = [(type.sizes, type.dtype) for type in delegate.outputs]
+    dynamic = [position for position, is_dynamic in enumerate(delegate.dynamic_outputs) if is_dynamic]
+    fixed = {at: (type.sizes, type.dtype) for at, type in enumerate(delegate.outputs) if at not in dynamic}
     idle_requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        outputs = [np.empty(*type) for type in output_types]
+        outputs = {position: np.empty(*type) for position, type in fixed.items()}
         with failing_to("run the program"):
             try:
                 request = idle_requests.get_nowait()
             except queue.Empty:
                 request = compiled.create_infer_request()
             inputs = [as_tensor(np.atleast_1d(array)) for array in arrays]
-            for position, output in enumerate(outputs):
+            for position, output in outputs.items():
                 request.set_output_tensor(position, as_tensor(np.atleast_1d(output)))
             request.infer(inputs, share_inputs=True, share_outputs=True)
+            for position in dynamic:
+                outputs[position] = (
+                    request.get_output_tensor(position).data.view(delegate.outputs[position].dtype).copy()
+                )
         idle_requests.put(request)
-        return outputs
+        return [outputs[position] for position in range(len(outputs))]
 
     return run

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lowtide.ir.memory import align
 from lowtide.ir.signature import Signature
 from lowtide.ir.types import TensorType
 from lowtide.runtime.delegate import BACKENDS, Delegate, Runner
-from lowtide.runtime.host_calls import CONVERSIONS, excerpt, open_conversion
+from lowtide.runtime.host_calls import excerpt, is_conversion, is_size_call, open_conversion, with_earlier_sizes
 from lowtide.runtime.state import FILLED
 from lowtide.runtime.stock import open_stock
 
@@ -60,17 +60,21 @@ def _with_scalars(program: pte.StoredProgram, call: pte.Call) -> pte.Call:
     return replace(call, args=args)
 
 
-def _is_conversion(call: pte.Call) -> TypeGuard[pte.KernelCall]:
-    return isinstance(call, pte.KernelCall) and call.operator in CONVERSIONS
-
-
-def _groups(calls: Sequence[pte.Call]) -> Iterator[list[pte.Call]]:
+def _groups(program: pte.StoredProgram) -> Iterator[list[pte.Call]]:
+    """Each needs nothing of the others but tensors. A runner gives its own outputs their sizes."""
+    calls = [_with_scalars(program, call) for call in program.calls if not _sets_sizes(call)]
+    size_calls = {call.args[-1]: call for call in calls if is_size_call(call)}
     for is_kernel, run in itertools.groupby(calls, lambda call: not isinstance(call, pte.DelegateCall)):
         members = list(run)
-        if is_kernel and not all(map(_is_conversion, members)):
-            yield members
+        work = [call for call in members if not is_size_call(call)]
+        if is_kernel and not all(is_conversion(program, call) for call in work):
+            yield with_earlier_sizes(program, members, size_calls)
         else:
-            yield from ([call] for call in members)
+            yield from ([call] for call in work)
+
+
+def _sets_sizes(call: pte.Call) -> bool:
+    return isinstance(call, pte.KernelCall) and call.operator == pte.SET_SIZES
 
 
 def _variables(program: pte.StoredProgram, used: Sequence[int]) -> list[int]:
@@ -81,23 +85,25 @@ def _variables(program: pte.StoredProgram, used: Sequence[int]) -> list[int]:
 def _delegate(
     program: pte.StoredProgram, call: pte.DelegateCall, input_count: int, threads: int | None, stand_in: bytes | None
 ) -> Delegate:
-    types = tuple(TensorType(tensor.sizes, tensor.dtype) for tensor in map(program.tensor, call.args))
+    tensors = list(map(program.tensor, call.args))
+    types = tuple(TensorType(tensor.sizes, tensor.dtype) for tensor in tensors)
     inputs, outputs = types[:input_count], types[input_count:]
-    return Delegate(call.backend, call.payload, call.specs, inputs, outputs, threads, stand_in)
+    dynamic = tuple(tensor.dynamic for tensor in tensors[input_count:])
+    return Delegate(call.backend, call.payload, call.specs, inputs, outputs, threads, stand_in, dynamic_outputs=dynamic)
 
 
 def sole_delegate(
     program: pte.StoredProgram, stand_ins: Sequence[bytes | None], threads: int | None
 ) -> Delegate | None:
     """The call that takes the program's inputs to its outputs, if one does. Its runner then needs no steps."""
-    match program.calls:
+    match [call for call in program.calls if not (_sets_sizes(call) or is_size_call(call))]:
         case [pte.DelegateCall() as call] if call.backend in BACKENDS and call.args == program.inputs + program.outputs:
             return _delegate(program, call, len(program.inputs), threads, next(iter(stand_ins), None))
     return None
 
 
 def _steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], threads: int | None) -> Iterator[_Step]:
-    groups = list(_groups([_with_scalars(program, call) for call in program.calls]))
+    groups = list(_groups(program))
     uses = [list(pte.with_members(program.values, (i for call in group for i in call.args))) for group in groups]
     last_use = {index: position for position, used in enumerate([*uses, program.outputs]) for index in used}
     known = set(program.inputs)
@@ -110,7 +116,7 @@ def _steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], thread
             run = _delegate(program, call, len(reads), threads, next(remaining_stand_ins, None)).open()
         elif isinstance(call, pte.DelegateCall) or not writes:
             raise FormatError("the file is damaged: it has a call that Lowtide does not write")
-        elif len(group) == 1 and _is_conversion(call) and writes == call.args[-1:] != call.args[:1]:
+        elif len(group) == 1 and is_conversion(program, call) and writes == call.args[-1:] != call.args[:1]:
             run = open_conversion(program, call)
         else:
             writes = tuple(index for index in writes if last_use[index] > position)

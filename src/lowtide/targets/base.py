@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lowtide.ir.dims import Dim
 from lowtide.ir.graph import Graph, Kept, Node
 from lowtide.ir.pieces import Tail
 from lowtide.ir.rewrite import Rule
@@ -35,6 +36,8 @@ class Payload:
     estimates: Mapping[str, int] = field(default_factory=dict)  # such as "cycles" and "sram_bytes", for the report
     stand_in: bytes | None = None  # what a freshly compiled program runs where nothing here runs `data`; never saved
     takes_scalars: bool = True  # otherwise it is handed each scalar as a vector of one
+    resizes_outputs: bool = True  # otherwise the program gives dynamic outputs their sizes before the call
+    sizes: Sequence[Dim] = ()  # dynamic sizes that the call takes after its constants, each as an int64 vector of one
 
     @property
     def size(self) -> int:

@@ -20,7 +20,8 @@ from lowtide.targets.openvino.blob import pin_precision
 from lowtide.targets.openvino.convert import convert
 from lowtide.targets.openvino.guards import guard_kernels
 from lowtide.targets.openvino.saturation import WEIGHT_LIMIT, halve_large_weights, multiply_in_float
-from lowtide.targets.openvino.support import RULES, check, mean_by_rows
+from lowtide.targets.openvino.sizes import missing_sizes
+from lowtide.targets.openvino.support import KEPT, RULES, check, mean_by_rows
 
 BACKEND = "OpenvinoBackend"
 
@@ -57,7 +58,8 @@ class _Spool(io.BytesIO):
 def _compile(graph: Graph, device: str, settings: dict[str, str]) -> Any:
     model = convert(graph)
     compiled = core().compile_model(model, device, _SETTINGS.get(device.partition(".")[0], {}) | settings)
-    if [port.shape for port in compiled.outputs] != [port.shape for port in model.outputs]:
+    pairs = zip(compiled.outputs, model.outputs, strict=True)
+    if not all(ours.partial_shape.compatible(wanted.partial_shape) for ours, wanted in pairs):
         raise RuntimeError("its passes changed the shape of an output")
     return compiled
 
@@ -104,7 +106,8 @@ def emit(device: str, graph: Graph, number: int) -> Payload:
             )
     if device == "CPU":
         pin_precision(stream)
-    return Payload(BACKEND, stream.getvalue(), {"device": device.encode()}, takes_scalars=False)
+    specs, sizes = {"device": device.encode()}, missing_sizes(graph)
+    return Payload(BACKEND, stream.getvalue(), specs, takes_scalars=False, resizes_outputs=False, sizes=sizes)
 
 
 def target(name: str, precision: str, *, device: str = "CPU", vnni: bool = False) -> Target:
@@ -124,4 +127,6 @@ def target(name: str, precision: str, *, device: str = "CPU", vnni: bool = False
         finish=guard_kernels,
         constraints=Constraints(fuses=True, weight_limit=WEIGHT_LIMIT if may_saturate else 127),
         prepare=lambda graph: stage_long_sums(rewrite(graph, rules)),
+        dynamic=not device.startswith("NPU"),
+        kept=KEPT,
     )

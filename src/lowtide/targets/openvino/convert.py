@@ -16,7 +16,8 @@ from lowtide.passes.precision import NARROW_FLOATS
 from lowtide.passes.quotients import before_steps
 from lowtide.runtime.openvino import as_tensor
 from lowtide.targets.openvino.floats import float_constant, passes_bfloat16, rounded
-from lowtide.targets.openvino.operators import OPERATORS, element_type, exact_quotient, opset, ov, reshaped
+from lowtide.targets.openvino.operators import OPERATORS, element_type, exact_quotient, opset, ov
+from lowtide.targets.openvino.sizes import Sizes, pattern, reshaped
 
 
 def _real(stored: Any, type: TensorType) -> Any:
@@ -95,12 +96,13 @@ def _reads_tied_table(node: Node, graph: Graph) -> bool:
 
 def _apart_from_table(rows: Any, node: Node) -> Any:
     """The same rows. The CPU plugin would move a scale or a function that follows them into a copy of the table."""
-    return opset.maximum(rows, np.full(node.type.sizes[-1:], -np.inf, np.float32))
+    return opset.maximum(rows, np.full([abs(size) for size in pattern(node.shape[-1:])], -np.inf, np.float32))
 
 
 def convert(graph: Graph) -> Any:
     """The model takes and gives a scalar as a vector of one. Each result has a node of its own, as it must."""
-    parameters = [opset.parameter(node.type.sizes or (1,), element_type(node.dtype)) for node in graph.inputs]
+    parameters = [opset.parameter(pattern(node.shape) or [1], element_type(node.dtype)) for node in graph.inputs]
+    sizes = Sizes(graph, parameters)
     values: dict[Node, Any] = {}
     scaled, stepped = _scaled_by_channel(graph), before_steps(graph)
     delicate = {node for node in before_steps(graph, outputs=True) if node.op == ops.Binary("div")}
@@ -113,7 +115,7 @@ def convert(graph: Graph) -> Any:
             values[node] = _real(_constant(node.data), node.type)
         else:
             operator = exact_quotient if node in delicate else OPERATORS[type(node.op)]
-            value = operator(node, node.op, *(values[source] for source in node.inputs))
+            value = operator(sizes, node, node.op, *(values[source] for source in node.inputs))
             if node.inputs and _reads_tied_table(node, graph):
                 value = _apart_from_table(value, node)
             if node.quant and not _keeps_quantization(node):
@@ -121,8 +123,8 @@ def convert(graph: Graph) -> Any:
             elif node in stepped and node.dtype in NARROW_FLOATS and not node.op.selects:
                 value = rounded(value, node.dtype)
             values[node] = value
-    results = [reshaped(_stored(values[node], node.type), node.type.sizes or (1,)) for node in graph.outputs]
-    model = ov.Model([opset.result(value) for value in results], parameters, "forward")
+    results = [sizes.reshaped(_stored(values[node], node.type), node.shape or (1,)) for node in graph.outputs]
+    model = ov.Model([opset.result(value) for value in results], parameters + sizes.parameters, "forward")
     # Otherwise a float input to int8 weights is quantized anew on each call.
     model.set_rt_info("0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     return model

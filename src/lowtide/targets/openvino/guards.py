@@ -51,7 +51,7 @@ def _is_extreme(node: Node) -> bool:
 
 
 def _is_trusted(norm: Node, axes: tuple[int, ...]) -> bool:
-    return follows_layer(norm.inputs[0]) and math.prod(ops.reorder(norm.type.sizes, axes)) <= _TRUSTED_CELLS
+    return follows_layer(norm.inputs[0]) and math.prod(ops.reorder(norm.type.max_sizes, axes)) <= _TRUSTED_CELLS
 
 
 def _centred_first(node: Node, axes: tuple[int, ...]) -> Node:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from lowtide.ir import Node, build, ops
-from lowtide.ir.dims import static
+from lowtide.ir.dims import Dim, upper_bound
 from lowtide.ir.ops.elementwise import BITWISE, COMPARISONS
 from lowtide.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from lowtide.passes.bounds import integer_bounds, stays_below
@@ -102,10 +102,10 @@ def integers_in_float32(node: Node) -> Node | None:
     if not any(map(_is_plain, node.inputs)):
         return None
     match node.op:
-        case ops.Take(axis) | ops.Gather(axis) | ops.Scatter(axis) if not _fits(node.inputs[1], _IN_FLOAT32):
-            length = indexed_length(node, axis)
-            indices = build.cast(build.clamp(_as_float(node.inputs[1], of_index=True), -1, length), INT32)
-            return node.with_inputs([node.inputs[0], indices]) if length < _SMALL else None
+        case ops.Take() | ops.Gather() | ops.Scatter() | ops.Put([_]) if not _fits(node.inputs[-1], _IN_FLOAT32):
+            length = upper_bound(indexed_length(node))
+            indices = build.cast(build.clamp(_as_float(node.inputs[-1], of_index=True), -1 - length, length), INT32)
+            return node.with_inputs([*node.inputs[:-1], indices]) if length < _SMALL else None
         case ops.Cast() if (node.dtype == BOOL or node.type.real.is_float) and _can_take_apart(node.inputs[0]):
             return Node(node.op, [_as_float(node.inputs[0])], node.quant)
         case ops.Binary(function) if function in COMPARISONS and any(stays_below(x, _SMALL) for x in node.inputs):
@@ -115,5 +115,9 @@ def integers_in_float32(node: Node) -> Node | None:
     return None
 
 
-def indexed_length(node: Node, axis: int) -> int:
-    return static((node if isinstance(node.op, ops.Scatter) else node.inputs[0]).shape[axis])
+def indexed_length(node: Node) -> Dim:
+    """Of the axis that the node's last input indexes."""
+    if isinstance(node.op, ops.Put):
+        return node.shape[node.op.axes[0]]
+    assert isinstance(node.op, ops.Take | ops.Gather | ops.Scatter)
+    return (node if isinstance(node.op, ops.Scatter) else node.inputs[0]).shape[node.op.axis]

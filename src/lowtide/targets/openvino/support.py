@@ -6,17 +6,21 @@ import math
 from dataclasses import replace
 
 from lowtide.ir import Node, Sliding, build, ops
-from lowtide.ir.types import BOOL, FLOAT64, INT8, INT16, UINT8
+from lowtide.ir.dims import upper_bound
+from lowtide.ir.types import BOOL, FLOAT32, FLOAT64, INT8, INT16, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.long_sums import LONGEST_SUM
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
 from lowtide.passes.pooling.windows import pad_explicitly
 from lowtide.passes.precision import follows_layer, in_float32
+from lowtide.passes.resampling import resize_by_taking
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.openvino import operators
 from lowtide.targets.openvino.integers import check_integers, integers_in_float32
+from lowtide.targets.openvino.movement import REDUCTIONS
 
 _LONGEST_NORM = 1 << 17
+_LONGEST_STABLE_SORT = 128
 POOLS = PoolLimits(
     spatial_ranks=(1, 2, 3),
     channels_last=False,
@@ -28,9 +32,16 @@ POOLS = PoolLimits(
 
 
 def check(node: Node) -> Refusal | None:
-    if type(node.op) not in operators.OPERATORS:
+    if type(node.op) not in operators.OPERATORS or (isinstance(node.op, ops.Foreign) and not _is_grid_sample(node)):
         return lacks("OpenVINO", node)
     return _check_tensors(node) or _check_operator(node) or check_pooling(node, POOLS)
+
+
+def _is_grid_sample(call: Node) -> bool:
+    return isinstance(call.op, ops.Foreign) and call.op.operator == operators.GRID_SAMPLE and call.dtype == FLOAT32
+
+
+KEPT = {operators.GRID_SAMPLE: _is_grid_sample}
 
 
 def _check_tensors(node: Node) -> Refusal | None:
@@ -63,9 +74,25 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("OpenVINO's int8 pad loses the zero point", "use the next layer's own padding")
         case ops.Conv() if _has_idle_stride(node):
             return Refusal("OpenVINO misreads one channel with a stride across one column", "use a stride of 1 there")
+        case ops.Resize() if not _resizes_fixed_axes(node, node.op):
+            return Refusal("a resize reads cells that are known when compiling", "export those axes with fixed sizes")
+        case ops.Put(axes, combine) if len(axes) > 1 or combine not in REDUCTIONS or not node.type.is_float:
+            return Refusal("OpenVINO sets, adds or multiplies floats along one axis", "use scatter or index_add")
+        case ops.Cumulate(combine, axis) if combine != "add" or _is_long_sum(node, axis):
+            return Refusal(f"OpenVINO's one scan is a sum, which loses digits past {LONGEST_SUM} floats", "use cumsum")
+        case ops.ArgSort(_, count, _, stable=True) if upper_bound(count) > _LONGEST_STABLE_SORT:
+            return Refusal("OpenVINO's stable sort makes a pass for each cell that it gives", "use topk")
         case ops.Conv(windows) if len(windows) > 3:
             return Refusal("a convolution has at most 3 spatial axes", "use fewer")
     return None
+
+
+def _resizes_fixed_axes(node: Node, op: ops.Resize) -> bool:
+    return all(isinstance(x.shape[axis], int) for x in (node, *node.inputs) for axis in op.axes)
+
+
+def _is_long_sum(node: Node, axis: int) -> bool:
+    return node.type.is_float and node.type.max_sizes[axis] > LONGEST_SUM
 
 
 def _is_coarse(node: Node, function: str) -> bool:
@@ -99,7 +126,9 @@ def mean_by_rows(node: Node) -> Node | None:
     """The stages of a large image's mean, as pools, which keep the layout that convolutions use."""
     if node.op != ops.Reduce("mean", (2, 3)) or node.rank != 4 or not (x := node.inputs[0]).type.is_float:
         return None
-    height, width = x.type.sizes[2:]
+    height, width = x.shape[2:]
+    if not (isinstance(height, int) and isinstance(width, int)):
+        return None
     if node.quant or not x.inputs or not max(height, width) <= LONGEST_SUM < height * width:
         return None
     return build.pool("average", build.pool("average", x, {3: Sliding(width)}), {2: Sliding(height)})
@@ -118,6 +147,7 @@ RULES = (
     decompose.normalize_by_parts,
     decompose.cumulation_as_masked_sum,
     decompose.fourier_as_products,
+    resize_by_taking,
     decompose.pad_as_concat,
     decompose.through_float,
 )

@@ -16,9 +16,10 @@ from lowtide.formats.pte_schema import SCALAR_TYPES
 from lowtide.ir.dims import Expression, Symbolic
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.memory import Lifetime, plan_memory
-from lowtide.ir.types import TensorType
+from lowtide.ir.types import INT64, TensorType
 from lowtide.passes.partition import Partition
 from lowtide.targets.base import Payload
+from lowtide.targets.sizes import solved
 
 _SIZE_OPERATORS = {
     "+": "add",
@@ -113,10 +114,14 @@ class Plan:
                 operator, operands = "aten::sym_size.int", self._axes[dim]
             elif isinstance(dim, Expression):
                 operator, operands = f"executorch_prim::{_SIZE_OPERATORS[dim.operation]}.Scalar", (dim.left, dim.right)
+            elif isinstance(expression := solved(dim, self._axes), Expression):
+                return self._size(expression)
             else:
                 raise UnsupportedError(f"no input has an axis of size {dim} itself: give one that Dim, not a multiple")
-            self._sizes[dim] = self._add(0)
-            self.calls.append(pte.KernelCall(operator, (*map(self._value, operands), self._sizes[dim])))
+            values = tuple(map(self._value, operands))
+            if dim not in self._sizes:  # it may equal a part of itself, as `(n + 2) - 1 + 1` does
+                self._sizes[dim] = self._add(0)
+                self.calls.append(pte.KernelCall(operator, (*values, self._sizes[dim])))
         return self._sizes[dim]
 
     def kernel(self, operator: str, arguments: Sequence[Any], results: Sequence[TensorType]) -> list[Slot]:
@@ -145,8 +150,11 @@ class Plan:
         self._sizes, self._results = known
 
     def delegate(self, payload: Payload, reads: Sequence[Node], writes: Sequence[Node]) -> None:
-        self.slots.update((node, self._tensor(node.type)) for node in writes)
-        slots = [self.slot(node) for node in (*reads, *payload.constants, *writes)]
+        for node in writes:
+            is_sized = payload.resizes_outputs or node.type.is_static
+            self.slots[node] = self._tensor(node.type) if is_sized else self._sized(node.type)
+        sizes = [self.call("full.out", [1], size, out=TensorType((1,), INT64)) for size in payload.sizes]
+        slots = [*map(self.slot, (*reads, *payload.constants)), *sizes, *map(self.slot, writes)]
         if not payload.takes_scalars:
             slots = list(map(self._in_arena, slots))
         args = tuple(slot.index for slot in slots)
@@ -157,6 +165,9 @@ class Plan:
         assert not isinstance(payload.data, Graph)
         self.calls.append(pte.DelegateCall(payload.backend, payload.data, specs, args))
         self.named_data.update(payload.named_data)
+
+    def _sized(self, type: TensorType) -> Slot:
+        return self.kernel(pte.SET_SIZES, [type.shape, None], [type])[0]
 
     def _in_arena(self, slot: Slot) -> Slot:
         """Only there can a vector share a scalar's place."""
