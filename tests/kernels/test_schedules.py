@@ -97,7 +97,7 @@ def assert_same_bits_as_whole_steps(graph, inputs, processor, random):
     for steps in (list(map(whole_step, stages)), random_steps(stages, random)):
         schedule = Schedule.of(steps, THREADS)
         verify_schedule(schedule)
-        outputs = run_image(Image.link(graph, emit_schedule(schedule, processor), processor), inputs)
+        outputs = run_image(Image.link(graph, emit_schedule(graph, schedule, processor), processor), inputs)
         results.append([output.tobytes() for output in outputs])
     assert results[0] == results[1]
 
@@ -188,10 +188,10 @@ def test_planning_and_scheduling_pack_nothing_and_write_no_code(monkeypatch):
     monkeypatch.setattr(Microkernel, "pack", forbidden)
     monkeypatch.setattr(FunctionBuilder, "__init__", forbidden)
     processor = TARGETS[0]
-    stages = plan_stages(mobile_block(0)[0], processor)
+    stages = plan_stages(graph := mobile_block(0)[0], processor)
     schedule = Schedule.of(choose_steps(stages, processor.model, 2), 2)
     with pytest.raises(AssertionError, match="too early"):
-        emit_schedule(schedule, processor)
+        emit_schedule(graph, schedule, processor)
 
 
 def test_a_lookup_may_read_any_row_of_its_data():

@@ -9,7 +9,6 @@ from support.oracle import assert_results_match
 
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.memory import ceil_div
-from lowtide.ir.types import DTYPES
 from lowtide.kernels.abi import Job, Region
 from lowtide.kernels.machine.x86 import X86
 from lowtide.kernels.processor import avx2_processor, host_processor
@@ -36,29 +35,28 @@ def guarded(size, *, at_end, shift=0):
 
 def _run_guarded(executable, inputs, at_end, shift):
     image, workspace = executable.image, executable.workspace()
-    about = image.description
+    about, room, constant = image.description, executable.room, len(inputs) - image.description.state_pairs
 
     def tensor(shape, dtype):
-        size = int(np.prod(shape)) * DTYPES[dtype].itemsize
-        return guarded(size, at_end=at_end, shift=shift).view(DTYPES[dtype]).reshape(shape)
+        return guarded(int(np.prod(shape)) * dtype.itemsize, at_end=at_end, shift=shift).view(dtype).reshape(shape)
 
-    arguments = [tensor(*spec) for spec in (*about.inputs, *about.outputs)]
+    arguments = [tensor(*spec) for spec in (*executable.inputs, *executable.outputs)]
     for argument, values in zip(arguments, inputs, strict=False):
         argument[...] = values
     regions = {
-        Region.ARENA: guarded(about.arena_bytes, at_end=at_end),
-        Region.THREAD: guarded(about.thread_bytes * about.threads, at_end=at_end),
+        Region.ARENA: guarded(room.arena, at_end=at_end),
+        Region.THREAD: guarded(room.thread * about.threads, at_end=at_end),
         Region.WEIGHTS: guarded(image.weights.size, at_end=at_end),
         Region.TABLES: guarded(image.table.size, at_end=at_end),
     }
     regions[Region.WEIGHTS][:], regions[Region.TABLES][:] = image.weights, image.table
-    workspace.words[Job.THREAD_BYTES] = about.thread_bytes
+    workspace.words[Job.THREAD_BYTES] = room.thread
     for region, memory in regions.items():
         workspace.words[Job.BASES + region] = memory.ctypes.data
     assert executable.call(workspace.address, tuple(arguments)) == 0
-    for argument, values in zip(arguments, inputs, strict=False):
+    for argument, values in zip(arguments, inputs[:constant], strict=False):
         assert argument.tobytes() == np.asarray(values).tobytes(), "an input was written to"
-    return arguments[len(inputs) :]
+    return arguments[len(inputs) :] + arguments[constant : len(inputs)]
 
 
 def run_kernels(graph, inputs, processor=None, threads=2):
@@ -68,7 +66,11 @@ def run_kernels(graph, inputs, processor=None, threads=2):
 
 def run_image(image, inputs):
     """The outputs, which must not depend on where in memory anything lies."""
-    executable = Executable(image)
+    return run_executable(Executable(image), inputs)
+
+
+def run_executable(executable, inputs):
+    executable = executable.at(tuple(np.shape(x) for x in inputs)) if executable.is_dynamic else executable
     first, *others = (_run_guarded(executable, inputs, *place) for place in ((True, 0), (False, 0), (False, 1)))
     for other in others:
         assert [array.tobytes() for array in other] == [array.tobytes() for array in first]
@@ -76,10 +78,13 @@ def run_image(image, inputs):
 
 
 def assert_kernels_match_oracle(graph, inputs, processor=None, threads=2, tolerance=None):
-    actual, expected = run_kernels(graph, inputs, processor, threads), evaluate(graph, inputs)
-    for node, ours, theirs in zip(graph.outputs, actual, expected, strict=True):
+    assert_matches_oracle(run_kernels(graph, inputs, processor, threads), graph, inputs, tolerance)
+
+
+def assert_matches_oracle(actual, graph, inputs, tolerance=None):
+    for node, ours, theirs in zip(graph.outputs, actual, evaluate(graph, inputs), strict=True):
         if node.quant:
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-            assert np.abs(ours.astype(int) - theirs).max() <= 1
+            assert np.abs(ours.astype(int) - theirs).max(initial=0) <= 1
         else:
             assert_results_match([ours], [theirs], tolerance)

@@ -36,13 +36,15 @@ def _entry(graph: Graph, generated: Generated) -> FunctionBuilder:
         Region.STATUS: workspace,
         Region.ARENA: code.address(workspace, BUFFER_ALIGNMENT + generated.thread_bytes),
         **{region: code.symbol(symbol) for region, symbol in _REGIONS.items()},
+        Region.STEPS: code.address(code.symbol("tables"), generated.table_start),
         **dict(enumerate(arguments, Region.ARGUMENTS)),
     }
     bases = code.stack(8 * (Region.ARGUMENTS + len(arguments)))
     for region, pointer in pointers.items():
         code.store(code.address(bases, region, 8), pointer)
     code.store(workspace, code.constant(0, "i32"))
-    for task in code.loop(generated.tasks.start, generated.tasks.stop):
+    table = code.address(code.symbol("tables"), generated.table_start)
+    for task in code.loop(code.word(table, 1), code.word(table, len(generated.steps) + 1)):
         code.statement(
             f"call void @{RUN_TASK}({code.integer(task)}, {bases}, {code.address(workspace, BUFFER_ALIGNMENT)})"
         )
@@ -53,7 +55,7 @@ def _source(graph: Graph, name: str, generated: Generated) -> str:
     entry = _entry(graph, generated)
     reserved = {_reservation("tables", generated.tables.size), _reservation("weights", generated.weights.size)}
     functions = generated.functions | {f"void @{name}_run": entry.body()}
-    return module_text(functions, generated.declarations | reserved, exported=f"{name}_run")
+    return module_text(functions, generated.declarations | reserved, f"{name}_run")
 
 
 def object_file(graph: Graph, name: str, processor: Processor) -> tuple[bytearray, int]:

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -35,8 +35,21 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+class DynamicSizeError(TypeError):
+    """Code that needs a number met a dimension that is not known yet."""
+
+
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Symbolic, Dim], Dim]:
-    return lambda self, other: combine(name, other, self) if swapped else combine(name, self, other)
+    def operator(self: Symbolic, other: Dim) -> Dim:
+        if not isinstance(other, Symbolic | int | np.integer):
+            return NotImplemented
+        # The layers of a network repeat a few sums and products, and each takes a proof.
+        key = (name, swapped, (id(other),) if isinstance(other, Symbolic) else other)
+        if key not in self._results:
+            self._results[key] = other, combine(name, other, self) if swapped else combine(name, self, other)
+        return self._results[key][1]
+
+    return operator
 
 
 class Symbolic:
@@ -48,6 +61,7 @@ class Symbolic:
     enclosure: Interval  # quick to find, and may be loose
     divisor = 1  # of every coefficient
     depth = terms = 1  # of the expression, written out
+    usual: int  # the value that speed is planned for
     _identity: object  # shared by dimensions that have been proved equal
 
     __add__, __radd__ = _operator("+"), _operator("+", swapped=True)
@@ -58,6 +72,16 @@ class Symbolic:
 
     def __neg__(self) -> Dim:
         return 0 - self
+
+    def _needs_number(self, *_: object) -> NoReturn:
+        raise DynamicSizeError(f"dimension {self} is dynamic")
+
+    __index__ = __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = _needs_number
+
+    @cached_property
+    def _results(self) -> dict[object, tuple[Dim, Dim]]:
+        """Of operations on this one, each with the other operand, which so keeps its `id`."""
+        return {}
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Symbolic):
@@ -85,8 +109,8 @@ class Symbolic:
 class Symbol(Symbolic):
     """A size that the caller chooses, from `low` to `high` inclusive."""
 
-    def __init__(self, name: str, low: int, high: int) -> None:
-        self.name, self.low, self.high = name, low, high
+    def __init__(self, name: str, low: int, high: int, usual: int | None = None) -> None:
+        self.name, self.low, self.high, self.usual = name, low, high, high if usual is None else usual
         random = np.random.default_rng(zlib.crc32(name.encode()))
         self.samples = np.concatenate([[low, high], random.integers(low, high, _SAMPLES, endpoint=True)])
         self.ranges, self.trends, self.enclosure = {name: (low, high)}, {name: Trend(degree=1, unit=1)}, (low, high)
@@ -100,6 +124,7 @@ class Expression(Symbolic):
     def __init__(self, operation: str, left: Dim, right: Dim) -> None:
         self.operation, self.left, self.right = operation, left, right
         self.samples = _operate(operation, *(getattr(part, "samples", part) for part in (left, right)))
+        self.usual = int(_operate(operation, *(getattr(part, "usual", part) for part in (left, right))))
         parts = [part for part in (left, right) if isinstance(part, Symbolic)]
         self.ranges = parts[0].ranges | parts[-1].ranges
         self.enclosure = enclose(operation, _enclosure(left), _enclosure(right))
@@ -157,7 +182,8 @@ def combine(operation: str, left: Dim, right: Dim) -> Dim:
     first = int(result.samples[0])
     if (result.samples == first).all() and _always_equal(result, first):
         return first
-    return left if result == left else right if result == right else result
+    undone = left.left if isinstance(left, Expression) else None  # as in (n - 1) + 1
+    return next((known for known in (left, right, undone) if known is not None and result == known), result)
 
 
 def _operate(operation: str, left: Any, right: Any) -> Any:
@@ -256,6 +282,16 @@ def _cancelled(top: Dim, bottom: Dim) -> tuple[Dim, Dim]:
     return product([*above, a // shared]), product([*below, b // shared])
 
 
+def exact_quotient(top: Dim, bottom: Dim) -> Dim | None:
+    """None unless `bottom` plainly divides `top` at every size."""
+    if isinstance(top, int) and isinstance(bottom, int):
+        return None if top % bottom else top // bottom
+    if top == bottom:
+        return 1
+    above, below = _cancelled(top, bottom)
+    return above // below if isinstance(below, int) and _divisor_of(above) % below == 0 else None
+
+
 def smaller(left: Dim, right: Dim) -> Dim:
     return min(left, right) if isinstance(left, int) and isinstance(right, int) else combine("min", left, right)
 
@@ -272,6 +308,11 @@ def upper_bound(dim: Dim) -> int:
     return _bounds(dim)[1]
 
 
+def usual(dim: Dim) -> int:
+    """A size to estimate costs with. That of a dynamic dimension is never zero."""
+    return dim.usual or 1 if isinstance(dim, Symbolic) else dim
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
@@ -282,7 +323,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 def static(dim: Dim) -> int:
     """The dimension as an integer, for code that runs after the symbols are bound."""
     if isinstance(dim, Symbolic):
-        raise TypeError(f"dimension {dim} is dynamic")
+        raise DynamicSizeError(f"dimension {dim} is dynamic")
     return dim
 
 
@@ -292,6 +333,18 @@ def bind(dim: Dim, sizes: Mapping[str, int]) -> int:
     if isinstance(dim, Expression):
         return int(OPERATIONS[dim.operation](bind(dim.left, sizes), bind(dim.right, sizes)))
     return static(dim)
+
+
+def substitute(dim: Dim, symbols: Mapping[str, Dim]) -> Dim:
+    """The same expression over other dimensions."""
+    values: dict[int, Dim] = {}
+    for part in _parts(dim):
+        if isinstance(part, Expression):
+            left, right = (values.get(id(operand), operand) for operand in (part.left, part.right))
+            values[id(part)] = combine(part.operation, left, right)
+        elif isinstance(part, Symbol):
+            values[id(part)] = symbols[part.name]
+    return values.get(id(dim), dim)
 
 
 def symbols_of(dim: Dim) -> list[Symbol]:

@@ -9,11 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from lowtide.ir.dims import Dim
-
-_Whole = TypeVar("_Whole", int, Dim, np.ndarray)
+_Whole = TypeVar("_Whole")  # an integer, a dimension, an array of them or the like
 
 _MAX_RETRIES = 40
 _EFFORT = 100_000  # buffers and neighbours that all retries together may visit
@@ -28,11 +24,11 @@ class Lifetime(NamedTuple):
 
 
 def ceil_div(dividend: _Whole, divisor: _Whole | int) -> _Whole:
-    return -(-dividend // divisor)
+    return -(-dividend // divisor)  # type: ignore[operator, return-value]
 
 
-def align(size: int, alignment: int) -> int:
-    return ceil_div(size, alignment) * alignment
+def align(size: _Whole, alignment: _Whole | int) -> _Whole:
+    return ceil_div(size, alignment) * alignment  # type: ignore[operator]
 
 
 class _Packer:

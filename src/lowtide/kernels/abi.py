@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 RUN_TASK = "run_task"
+MEASURE = "measure"
 CALL = "lowtide_call"
 BUFFER_ALIGNMENT = 64
 
@@ -17,9 +18,10 @@ class Region(IntEnum):
     THREAD = 0
     ARENA = 1
     WEIGHTS = 2
-    TABLES = 3  # the table of calls, then the constants that may depend on the shapes
+    TABLES = 3  # the constants that may depend on the shapes, then the table of calls
     STATUS = 4
-    ARGUMENTS = 5
+    STEPS = 5  # their number, and where each one's tasks start: the table of calls, or what `MEASURE` wrote
+    ARGUMENTS = 6
 
 
 class Fault(IntEnum):
@@ -27,6 +29,19 @@ class Fault(IntEnum):
 
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
+    UNUSABLE_SIZES = 3
+
+
+class Measure(IntEnum):
+    """The 64-bit words that `MEASURE` works out from a call's sizes.
+
+    From `STEPS` come the words of that region, the outputs' shapes, and each step's flops, bytes and shape.
+    """
+
+    SHORTFALL = 0  # zero, or which requirement the sizes fail first, counted from the last
+    ARENA_BYTES = 1
+    THREAD_BYTES = 2
+    STEPS = 3
 
 
 class Job(IntEnum):

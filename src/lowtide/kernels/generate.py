@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import Graph
-from lowtide.kernels.abi import RUN_TASK, Region, StepSummary
+from lowtide.ir.dims import upper_bound, usual
+from lowtide.kernels.abi import Region, StepSummary
+from lowtide.kernels.deferred import resolver
 from lowtide.kernels.emit.constants import Constants
+from lowtide.kernels.emit.dynamic_table import dynamic_table
 from lowtide.kernels.emit.stages import emit_stage
-from lowtide.kernels.emit.table import dispatcher, make_table, table_bytes, task_positions
-from lowtide.kernels.place.views import Buffer
+from lowtide.kernels.emit.table import Calls, static_table
+from lowtide.kernels.place.sizes import CallSizes, with_usual_sizes
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.schedule.scratch import Schedule
@@ -19,60 +23,63 @@ from lowtide.kernels.schedule.steps import Step
 
 @dataclass(frozen=True)
 class Generated:
-    """`functions` has `run_task`, to be called with each of `tasks`. `threads` is how many it can keep busy."""
+    """`functions` has `run_task`, to be called with each task of each step. `threads` is how many it can keep busy.
+
+    For a dynamic graph it has `measure` too, which writes `measured_words` and may find one of the `problems`. The
+    bytes are then the most that any call needs.
+    """
 
     functions: dict[str, str]
     declarations: set[str]
     tables: Constants
+    table_start: int
     weights: Constants
     arena_bytes: int
     thread_bytes: int
     threads: int
-    tasks: range
     steps: list[StepSummary]
+    measured_words: int
+    problems: list[str]
 
 
-def _summarize(step: Step) -> StepSummary:
-    main = max(step.stages, key=lambda stage: stage.flops)
-    traffic = {pair for stage in step.stages for pair in stage.traffic.items()}
-    return StepSummary(
-        " + ".join(stage.name for stage in step.stages),
-        main.origin.module or main.origin.operator,
-        step.stages[-1].output.shape,
-        sum(stage.flops for stage in step.stages),
-        sum(size for buffer, size in traffic if buffer not in step.local),
-        main.is_integer,
-    )
+def _summarize(steps: Sequence[Step]) -> list[StepSummary]:
+    resolve, result = resolver(usual), []
+    for step in steps:
+        main = max(step.stages, key=lambda stage: usual(stage.flops))
+        names, layer = " + ".join(stage.name for stage in step.stages), main.origin.module or main.origin.operator
+        shape = list(map(usual, step.stages[-1].output.shape))
+        result.append(StepSummary(names, layer, shape, resolve(step.flops), resolve(step.bytes), main.is_integer))
+    return result
 
 
-def emit_schedule(schedule: Schedule, processor: Processor) -> Generated:
-    steps = schedule.steps
-    texts = {stage: emit_stage(stage, processor) for step in steps for stage in step.stages}
+def emit_schedule(graph: Graph, schedule: Schedule, processor: Processor) -> Generated:
+    texts = {stage: emit_stage(stage, processor) for step in schedule.steps for stage in step.stages}
     buffers = dict.fromkeys(view.buffer for text in texts.values() for view in text.operands)
     weights = Constants.of(buffer for buffer in buffers if buffer.region == Region.WEIGHTS)
-    tables = Constants.of((buffer for buffer in buffers if buffer.region == Region.TABLES), table_bytes(steps, texts))
-
-    bodies = dict.fromkeys(text.body for text in texts.values())
-    kernels = {body: index for index, body in enumerate(bodies)}
-    offsets = weights.offsets | tables.offsets | schedule.arena.offsets | schedule.local.offsets
-    table = make_table(steps, texts, kernels, offsets)
-    tables.offsets[Buffer(Region.TABLES, table.nbytes, lambda: table)] = 0
-    run_task = dispatcher(len(kernels), max((len(text.operands) for text in texts.values()), default=1))
-    functions = {f"void @kernel{index}": body for body, index in kernels.items()}
+    tables = Constants.of(buffer for buffer in buffers if buffer.region == Region.TABLES)
+    calls = Calls(texts, weights.offsets | tables.offsets | schedule.arena.offsets | schedule.local.offsets)
+    sizes = CallSizes.of(graph) if graph.symbols else None
+    table = dynamic_table(graph, schedule, sizes, calls, tables.size) if sizes else static_table(schedule.steps, calls)
+    most = resolver(upper_bound)
     return Generated(
-        functions=functions | {f"void @{RUN_TASK}": run_task.body()},
-        declarations=run_task.declarations.union(*(text.declarations for text in texts.values())),
-        tables=tables,
+        functions={f"void @kernel{index}": body for body, index in calls.kernels.items()}
+        | {head: code.body() for head, code in table.functions.items()},
+        declarations={line for text in texts.values() for line in text.declarations}
+        | {line for code in table.functions.values() for line in code.declarations},
+        tables=tables.followed_by(table.words),
+        table_start=tables.size,
         weights=weights,
-        arena_bytes=schedule.arena.size,
-        thread_bytes=schedule.local.size,
+        arena_bytes=most(schedule.arena.size),
+        thread_bytes=most(schedule.local.size),
         threads=schedule.threads,
-        tasks=task_positions(steps),
-        steps=list(map(_summarize, steps)),
+        steps=_summarize(schedule.steps),
+        measured_words=table.measured_words,
+        problems=[requirement.problem for requirement in sizes.requirements] if sizes else [],
     )
 
 
 def generate(graph: Graph, processor: Processor, threads: int) -> Generated:
-    stages = plan_stages(graph, processor)
-    steps = choose_steps(stages, processor.model, threads)
-    return emit_schedule(Schedule.of(steps, threads), processor)
+    dynamic = bool(graph.symbols)
+    graph = with_usual_sizes(graph) if dynamic else graph
+    steps = choose_steps(plan_stages(graph, processor, threads), processor.model, threads, dynamic=dynamic)
+    return emit_schedule(graph, Schedule.of(steps, threads), processor)

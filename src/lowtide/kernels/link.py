@@ -58,20 +58,18 @@ def _unload(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
 
 
 class LoadedFunction:
-    """A function of an object file, at `address` for as long as this lives."""
+    """A function of an object file, at `address` for as long as this lives. So are its `others`, by name."""
 
     @delaying_fork()
-    def __init__(self, code: bytes, name: str) -> None:
+    def __init__(self, code: bytes, name: str, *others: str) -> None:
         with _lock:
             _initialize()
             # JITLink keeps code within reach of its constants; the older linker may put them gigabytes apart.
             linker = llvm.create_lljit_compiler(use_jit_link=True)
-            library = (
-                llvm.JITLibraryBuilder()
-                .add_object_img(code)
-                .add_current_process()
-                .export_symbol(name)
-                .link(linker, name)
-            )
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for symbol in (name, *others):
+                builder.export_symbol(symbol)
+            library = builder.link(linker, name)
         self.address: int = library[name]
+        self.others: dict[str, int] = {symbol: library[symbol] for symbol in others}
         weakref.finalize(self, _unload, library, linker).atexit = False

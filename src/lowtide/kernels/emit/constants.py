@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lowtide.ir.dims import static
 from lowtide.ir.memory import align
-from lowtide.kernels.abi import BUFFER_ALIGNMENT
+from lowtide.kernels.abi import BUFFER_ALIGNMENT, Region
 from lowtide.kernels.place.views import Buffer
 
 
@@ -20,15 +21,19 @@ class Constants:
     size: int
 
     @staticmethod
-    def of(buffers: Iterable[Buffer], start: int = 0) -> Constants:
+    def of(buffers: Iterable[Buffer]) -> Constants:
         """In the order of use, so that prefetching runs on from one layer into the next."""
-        offsets, size = {}, align(start, BUFFER_ALIGNMENT)
+        offsets, size = {}, 0
         for buffer in sorted(buffers, key=lambda buffer: buffer.is_cold):
-            offsets[buffer], size = size, align(size + buffer.size, BUFFER_ALIGNMENT)
+            offsets[buffer], size = size, align(size + static(buffer.size), BUFFER_ALIGNMENT)
         return Constants(offsets, size)
+
+    def followed_by(self, words: np.ndarray) -> Constants:
+        buffer = Buffer(Region.TABLES, words.nbytes, lambda: words)
+        return Constants(self.offsets | {buffer: self.size}, self.size + words.nbytes)
 
     def write(self, memory: np.ndarray) -> None:
         for buffer, offset in self.offsets.items():
             assert buffer.content
             values = buffer.content()
-            memory[offset : offset + buffer.size].view(values.dtype).reshape(values.shape)[...] = values
+            memory[offset : offset + static(buffer.size)].view(values.dtype).reshape(values.shape)[...] = values

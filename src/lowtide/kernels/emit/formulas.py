@@ -12,18 +12,15 @@ from lowtide.kernels.ssa.values import Offset, SsaValue
 
 
 def _look_up(kernel: Kernel, lookup: Lookup, site: VectorSite) -> SsaValue:
-    if not any(site.lane_offsets(lookup.indices)):
+    if site.stride_in(lookup.indices) == 0 or not any(site.lane_offsets(lookup.indices) or [1]):
         pointer = kernel.pointer(lookup.indices, offset_of(lookup.indices, site.position))
         index = kernel.read(pointer, formats.stored_element(lookup.indices.dtype))
         return kernel.get(lookup.data, site, Offset(checked_indices(kernel, index, lookup.length)) * lookup.stride)
     mask = kernel.mask(site.count)
     indices = checked_indices(kernel, kernel.get(lookup.indices, site), lookup.length, mask)
-    own = kernel.vector([*site.lane_offsets(lookup.data), *[0] * (kernel.lanes - site.count)], "i64")
-    zero = kernel.constant(0, formats.stored_element(lookup.data.dtype), kernel.lanes)
-    base = kernel.pointer(lookup.data, offset_of(lookup.data, site.position))
-    pointers = kernel.pure("ptr", zero.lanes, f"getelementptr {zero.element}, {base}, {indices * lookup.stride + own}")
-    name = f"llvm.masked.gather.{zero.suffix}.{pointers.suffix}"
-    stored = kernel.intrinsic(name, zero.element, zero.lanes, [pointers, kernel.constant(1, "i32"), mask, zero])
+    offsets = indices * kernel.integer(lookup.stride).splat(kernel.lanes) + kernel.lane_vector(lookup.data, site)
+    pointers = kernel.pointers(lookup.data, offset_of(lookup.data, site.position), offsets)
+    stored = kernel.read_masked(pointers, formats.stored_element(lookup.data.dtype), mask)
     return formats.decode(stored, lookup.data.dtype, lookup.data.quant)
 
 

@@ -1,4 +1,4 @@
-"""The code of elementwise stages: formulas, copies between layouts, and padding."""
+"""The code of elementwise stages: formulas, copies between layouts, padding and counting."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import numpy as np
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.formulas import store_result
 from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite
-from lowtide.kernels.emit.walks import nest, sites
+from lowtide.kernels.emit.walks import nest, sites, vector_nest
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula
-from lowtide.kernels.plan.maps import MapPlan, PadPlan
+from lowtide.kernels.plan.maps import IotaPlan, MapPlan, PadPlan
 
 
 def _store(kernel: Kernel, formula: Formula, site: VectorSite) -> None:
@@ -47,11 +47,17 @@ def emit_map(kernel: Kernel, plan: MapPlan) -> None:
         across = tuple(other for other in output.order if other not in (0, 1, axis))
         for row in _image_rows(kernel, axis):
             for column in kernel.loop(0, output.extent(across)):
-                for channel, count in kernel.tiles(output.shape[1], kernel.lanes, channels):
+                for channel, count in kernel.vector_tiles(output.shape[1], kernel.lanes, channels):
                     _store(kernel, formula, VectorSite({**row, across: column, (1,): channel}, 1, count))
     else:
         for row in _image_rows(kernel, axis):
             _emit(kernel, formula, [other for other in output.order if other not in (0, axis)], row)
+
+
+def emit_iota(kernel: Kernel, plan: IotaPlan) -> None:
+    for position, count in vector_nest(kernel, plan.loops, {}):
+        first = kernel.integer(position[0,] + plan.start).splat(kernel.lanes)
+        kernel.put(plan.output, VectorSite(position, 0, count), first + kernel.vector(range(kernel.lanes), "i64"))
 
 
 def emit_pad(kernel: Kernel, plan: PadPlan) -> None:
@@ -71,7 +77,7 @@ def emit_pad(kernel: Kernel, plan: PadPlan) -> None:
     def copy_row(position: Position) -> None:
         start, size = before[last], source.shape[last]
         for first, count in ((0, start), (start + size, output.shape[last] - start - size)):
-            if count:
+            if count != 0:
                 fill(output.sliced(last, first, count), position)
         inside = output.sliced(last, start, size)
         shift = sum(before[axis] * source.strides[axis] for axis in outer)
@@ -81,7 +87,7 @@ def emit_pad(kernel: Kernel, plan: PadPlan) -> None:
     def descend(position: Position) -> None:
         inside = kernel.constant(1, "i1")
         for axis in padded[:-1]:
-            inside = inside & kernel.integer(position[axis,] - before[axis]).below_unsigned(source.shape[axis])
+            inside &= kernel.integer(position[axis,] - before[axis]).below_unsigned(kernel.integer(source.shape[axis]))
         with kernel.when(inside):
             copy_row(position)
         if padded[:-1]:

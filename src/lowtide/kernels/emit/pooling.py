@@ -4,23 +4,39 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
+from lowtide.ir import Adaptive, Sliding
+from lowtide.ir.dims import static, upper_bound
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.formulas import store_result
 from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite, offset_of
 from lowtide.kernels.emit.row_windows import RowWindows
-from lowtide.kernels.emit.sweeps import output_rows, stretch_tiles, value_at, window_cells
-from lowtide.kernels.place.views import lookup_table
+from lowtide.kernels.emit.sweeps import (
+    RowTile,
+    clamped_cell,
+    output_rows,
+    row_tiles,
+    taps_within,
+    window_at,
+    window_cells,
+)
+from lowtide.kernels.place.views import View, lookup_table
 from lowtide.kernels.plan.pooling import PoolIndicesPlan, PoolPlan
-from lowtide.kernels.plan.sweeps import Stretch, Sweep
+from lowtide.kernels.plan.sweeps import Sweep
 from lowtide.kernels.ssa import lanes
 from lowtide.kernels.ssa.values import Index, SsaValue
 
 _UNROLLED_ROWS = 9
+
+
+def _reciprocals(sweep: Sweep) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return 1 / sweep.window.divisors(static(sweep.length)).astype(np.float32)
 
 
 class _PoolLoops:
@@ -30,6 +46,7 @@ class _PoolLoops:
         self.kernel, self.formula, self.x, self.output = kernel, plan.formula, plan.x, plan.formula.output
         self.plane_axes, self.sweeps, self.channel_axes = plan.axes.planes, plan.axes.sweeps, plan.axes.channels
         self.channels, self.channel_tile = plan.x.extent(self.channel_axes), kernel.stage.axes["channels"].granule
+        self.channel_axis = self.channel_axes[-1] if self.channel_axes else None
 
     def rows(self) -> Iterator[tuple[Position, list[Index]]]:
         kernel = self.kernel
@@ -42,7 +59,7 @@ class _PoolLoops:
         return {(sweep.axis,): index for sweep, index in zip(self.sweeps, indices, strict=True)}
 
     def channel_site(self, position: Position, count: int) -> VectorSite:
-        return VectorSite(position, self.channel_axes[-1] if self.channel_axes else None, count)
+        return VectorSite(position, self.channel_axis, count)
 
 
 class _PoolEmitter(_PoolLoops):
@@ -50,33 +67,28 @@ class _PoolEmitter(_PoolLoops):
         super().__init__(kernel, plan)
         x, self.op, self.is_max, self.is_raw = plan.x, plan.op, plan.op.kind == "max", plan.is_raw
         self.across, self.tiling, self.along_lanes = plan.across, plan.tiling, plan.along_lanes
-        self.reciprocals = [self._reciprocals(sweep) for sweep in self.sweeps]
-        self.tables = [lookup_table(values) for values in self.reciprocals]
+        self.tables: dict[Sweep, View] = {}
         if self.is_raw and x.quant:
             self.neutral = self.kernel.constant(x.quant.limits[0], formats.stored_element(x.dtype), self.kernel.lanes)
         else:
             self.neutral = self.kernel.floats(-math.inf if self.is_max else 0)
-
-    def _reciprocals(self, sweep: Sweep) -> np.ndarray:
-        if self.is_max or self.op.divisor:
-            return np.ones(sweep.outputs, np.float32)
-        with np.errstate(divide="ignore"):
-            return 1 / sweep.window.divisors(sweep.length).astype(np.float32)
 
     def _combine(self, a: SsaValue, b: SsaValue) -> SsaValue:
         if self.is_raw:
             return a.apply("umax" if self.x.dtype.kind == "u" else "smax", b)
         return self.kernel.maximum(a, b) if self.is_max else a + b
 
-    def _read(self, offset: Index, count: int, stride: int) -> SsaValue:
-        stored = self.kernel.read_lanes(self.x, offset, [lane * stride for lane in range(count)])
+    def _decoded(self, stored: SsaValue) -> SsaValue:
         return stored if self.is_raw else formats.decode(stored, self.x.dtype, self.x.quant)
+
+    def _read(self, offset: Index, axis: int | None, count: int) -> SsaValue:
+        return self._decoded(self.kernel.get_stored(self.x, VectorSite({}, axis, count), offset))
 
     def _unrolled_rows(self, outputs: Sequence[Index]) -> list[tuple[Index, SsaValue | None]]:
         """Each row of a window. One that the window may lack repeats the last, and a sum masks it."""
         kernel, per_axis = self.kernel, []
         for sweep, output in zip(self.sweeps, outputs, strict=True):
-            first, count = value_at(kernel, sweep.first, output), value_at(kernel, sweep.count, output)
+            first, count = window_at(kernel, sweep, output)
             taps = [tap if tap < sweep.fewest else kernel.smaller(tap, count - 1) for tap in range(sweep.most)]
             cells = [(first + tap * sweep.window.dilation) * self.x.strides[sweep.axis] for tap in taps]
             certain = sweep.most if self.is_max else sweep.fewest
@@ -90,91 +102,145 @@ class _PoolEmitter(_PoolLoops):
         return rows
 
     def _columns(
-        self, start: Index, outputs: Sequence[Index], wanted: Mapping[int, tuple[int, int]], stride: int
+        self, start: Index, outputs: Sequence[Index], keys: Sequence[int], read: Callable[[Index, int], SsaValue]
     ) -> Callable[[int], SsaValue]:
-        """Combine the window's rows. `wanted` gives each resulting vector's distance from `start` and its length."""
+        """Combine the window's rows, for each key. `read` takes the offset of a row and a key."""
         if math.prod(sweep.most for sweep in self.sweeps) <= _UNROLLED_ROWS and all(it.fewest for it in self.sweeps):
             rows = self._unrolled_rows(outputs)
 
             def column(key: int) -> SsaValue:
-                distance, count = wanted[key]
-                values = [(self._read(start + row + distance, count, stride), mask) for row, mask in rows]
+                values = [(read(start + row, key), mask) for row, mask in rows]
                 total = values[0][0]
                 for value, mask in values[1:]:
                     total = self._combine(total, value) if mask is None else mask.select(total + value, total)
                 return total
 
             return column
-        totals = [self.neutral] * len(wanted)
+        totals = [self.neutral] * len(keys)
         for steps in window_cells(self.kernel, self.sweeps, outputs, totals):
             row = start + offset_of(self.x, self.on_sweeps([cell for _, cell in steps]))
-            for at, (distance, count) in enumerate(wanted.values()):
-                totals[at] = self._combine(totals[at], self._read(row + distance, count, stride))
-        return dict(zip(wanted, totals, strict=True)).__getitem__
+            for at, key in enumerate(keys):
+                totals[at] = self._combine(totals[at], read(row, key))
+        return dict(zip(keys, totals, strict=True)).__getitem__
 
-    def _store(self, site: VectorSite, total: SsaValue, outputs: Sequence[Index], across: Sequence[float]) -> None:
-        """`across` has the innermost axis's factor of the average, for each lane or for all."""
+    def _share(self, sweep: Sweep, output: Index) -> SsaValue | float:
+        """An axis's factor of an output's average."""
+        kernel, window = self.kernel, sweep.window
+        if sweep.columns:
+            values = _reciprocals(sweep)
+            if (values == values[0]).all():
+                return float(values[0])
+            if sweep not in self.tables:
+                self.tables[sweep] = lookup_table(values)
+            return kernel.read(kernel.pointer(self.tables[sweep], output), "float").splat(kernel.lanes)
+        if isinstance(window, Adaptive):
+            return 1 / kernel.real(window_at(kernel, sweep, output)[1])
+        if window.counted == window.pad:
+            return 1 / window.size
+        before, after = window.counted
+        return 1 / kernel.real(taps_within(kernel, window, output, -before, sweep.length + after)[1])
+
+    def _shares_across(self, tile: RowTile, first: int, count: int) -> SsaValue | np.ndarray:
+        """The innermost axis's factors of `count` outputs of a tile, from its `first`: one in each lane, or in all."""
+        window = self.across.window
+        if self.across.columns:
+            return _reciprocals(self.across)[tile.stretch.output + first :][:count]
+        assert isinstance(window, Sliding)
+        if not tile.edge or window.counted == window.pad:
+            return np.array([1 / window.size])
+        starts = self._cells(tile.cell + first * window.stride, window.stride if count > 1 else 0)
+        ends = (starts + window.size).apply("smin", self._cells(self.across.length + window.counted[1], 0))
+        return 1 / (ends - starts.apply("smax", -window.counted[0])).convert("sitofp", "float")
+
+    def _cells(self, first: Index, step: int) -> SsaValue:
+        """A vector of positions on an axis."""
+        kernel = self.kernel
+        start = kernel.integer(first).convert("trunc", "i32").splat(kernel.lanes)
+        return start + kernel.vector([lane * step for lane in range(kernel.lanes)], "i32")
+
+    def _store(
+        self, site: VectorSite, total: SsaValue, outputs: Sequence[Index], across: Callable[[], SsaValue | np.ndarray]
+    ) -> None:
+        """`across` gives the innermost axis's factor of the average."""
         kernel = self.kernel
         if self.is_raw:
             kernel.put_stored(self.output, site, total)
             return
         if not self.is_max:
-            factors = np.resize(across, kernel.lanes) / (self.op.divisor or 1)
-            for values, view, output in zip(self.reciprocals, self.tables, outputs, strict=True):
-                if (values == values[0]).all():
-                    factors = factors * values[0]
+            factors = np.full(kernel.lanes, 1 / (self.op.divisor or 1))
+            for share in () if self.op.divisor else (across(), *map(self._share, self.sweeps, outputs)):
+                if isinstance(share, SsaValue):
+                    total *= share
                 else:
-                    total *= kernel.read(kernel.pointer(view, output), "float").splat(kernel.lanes)
+                    factors *= np.resize(share, kernel.lanes)
             total = total if (factors == 1).all() else total * kernel.vector(factors.tolist(), "float")
         store_result(kernel, self.formula, site, total)
 
-    def _emit_lanes(self, stretch: Stretch, source: Position, target: Position, outputs: list[Index]) -> None:
-        width, axis = self.kernel.lanes, self.across.axis
+    def _emit_lanes(self, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
+        kernel, stretch, width, axis = self.kernel, tile.stretch, self.kernel.lanes, self.across.axis
         row = RowWindows(stretch.firsts, stretch.counts, self.across.window.dilation, width, may_overlap=self.is_max)
-        room = self.across.length - stretch.cell - (stretch.repeats - 1) * stretch.advance
-        wanted = {number: (number * width, min(width, room - number * width)) for number in row.vectors}
-        result = row.emit(self._columns(offset_of(self.x, source), outputs, wanted, 1), self._combine, self.neutral)
-        factors = self._reciprocals(self.across)[stretch.output : stretch.output + stretch.outputs]
-        for number, first in enumerate(range(0, stretch.outputs, width)):
-            site = VectorSite({**target, (axis,): target[axis,] + first}, axis, min(width, stretch.outputs - first))
-            self._store(site, result(number), outputs, factors[first : first + width].tolist())
+        start, lengths = offset_of(self.x, {**plane, (axis,): tile.cell}), row.vectors
+        if self.across.columns:  # a whole vector is cheaper to read than a part
+            room = static(self.across.length) - stretch.cell - (stretch.repeats - 1) * stretch.advance
+            lengths = {number: min(width, room - number * width) for number in lengths}
 
-    def _emit_channels(self, stretch: Stretch | None, source: Position, target: Position, outputs: list[Index]) -> None:
-        axis, stride = self.across.axis, self.x.strides[self.channel_axes[-1]] if self.channel_axes else 0
-        if stretch is None:
-            width = self.kernel.lanes
-            for channel, total in self.kernel.tiles(self.channels, self.channel_tile, self.channel_span):
-                wanted = {at: (at * stride, min(width, total - at)) for at in range(0, total, width)}
-                column = self._columns(
-                    offset_of(self.x, {**source, self.channel_axes: channel}), outputs, wanted, stride
-                )
-                for at, (_, count) in wanted.items():
-                    site = self.channel_site({**target, self.channel_axes: channel + at}, count)
-                    self._store(site, column(at), outputs, [1.0])
-            return
-        dilation, factors = self.across.window.dilation, self._reciprocals(self.across)[stretch.output :]
+        def read(offset: Index, number: int) -> SsaValue:
+            if not tile.edge:
+                return self._read(offset + number * width, axis, lengths[number])
+            inside = self._cells(tile.cell + number * width, 1).below_unsigned(self._cells(self.across.length, 0))
+            pointer, element = kernel.pointer(self.x, offset + number * width), formats.stored_element(self.x.dtype)
+            return inside.select(self._decoded(kernel.read_masked(pointer, element, inside)), self.neutral)
+
+        result = row.emit(self._columns(start, outputs, list(lengths), read), self._combine, self.neutral)
+        for number, first in enumerate(range(0, stretch.outputs, width)):
+            count = min(width, stretch.outputs - first)
+            stored = kernel.smaller(self.across.outputs - tile.output - first, count) if tile.edge else count
+            site = VectorSite({**plane, **self.on_sweeps(outputs), (axis,): tile.output + first}, axis, stored)
+            self._store(site, result(number), outputs, partial(self._shares_across, tile, first, count))
+
+    def _emit_channels(self, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
+        kernel, stretch, axis, dilation = self.kernel, tile.stretch, self.across.axis, self.across.window.dilation
         windows = [range(a, a + n * dilation, dilation) for a, n in zip(stretch.firsts, stretch.counts, strict=True)]
-        for channel, count in self.kernel.tiles(self.channels, self.kernel.lanes, self.channel_span):
-            wanted = {cell: (cell * self.x.strides[axis], count) for cell in sorted(set(itertools.chain(*windows)))}
-            column = self._columns(offset_of(self.x, {**source, self.channel_axes: channel}), outputs, wanted, stride)
-            for at, cells in enumerate(windows):
-                site = self.channel_site({**target, (axis,): target[axis,] + at, self.channel_axes: channel}, count)
+
+        def read(count: int, offset: Index, distance: int) -> SsaValue:
+            cell = tile.cell + distance
+            cell, inside = clamped_cell(kernel, cell, self.across.length) if tile.edge else (cell, None)
+            value = self._read(offset + cell * self.x.strides[axis], self.channel_axis, count)
+            # The nearest cell is in any window that this one is in, so a maximum may as well take it twice.
+            return value if inside is None or self.is_max else inside.select(value, self.neutral)
+
+        for channel, count in kernel.tiles(self.channels, kernel.lanes, self.channel_span):
+            source = {**plane, self.channel_axes: channel}
+            cells = sorted(set(itertools.chain(*windows)))
+            column = self._columns(offset_of(self.x, source), outputs, cells, partial(read, count))
+            for at, window in enumerate(windows):
+                total = lanes.fold_tree([column(cell) for cell in window], self._combine)
+                site = self.channel_site({**source, **self.on_sweeps(outputs), (axis,): tile.output + at}, count)
+                with kernel.when_below(tile.output + at, self.across.outputs, certain=at == 0 or not tile.edge):
+                    self._store(site, total, outputs, partial(self._shares_across, tile, at, 1))
+
+    def _emit_untiled(self, plane: Position, outputs: list[Index]) -> None:
+        width, stride = self.kernel.lanes, 0 if self.channel_axis is None else self.x.strides[self.channel_axis]
+
+        def read(total: int, offset: Index, at: int) -> SsaValue:
+            return self._read(offset + at * stride, self.channel_axis, min(width, total - at))
+
+        for channel, total in self.kernel.tiles(self.channels, self.channel_tile, self.channel_span):
+            start, vectors = offset_of(self.x, {**plane, self.channel_axes: channel}), range(0, total, width)
+            column = self._columns(start, outputs, vectors, partial(read, total))
+            for at in vectors:
+                position = {**plane, **self.on_sweeps(outputs), self.channel_axes: channel + at}
                 self._store(
-                    site, lanes.fold_tree([column(cell) for cell in cells], self._combine), outputs, [factors[at]]
+                    self.channel_site(position, min(width, total - at)), column(at), outputs, lambda: np.ones(1)
                 )
 
     def emit(self) -> None:
         for plane, outputs in self.rows():
-            target = {**plane, **self.on_sweeps(outputs)}
             if not self.tiling:
-                self._emit_channels(None, plane, target, outputs)
+                self._emit_untiled(plane, outputs)
                 continue
-            tile, parts = self.tiling
-            axis = (self.across.axis,)
-            for stretch in parts:
-                for output, cell in stretch_tiles(self.kernel, stretch, self.tile_span, tile):
-                    emit_tile = self._emit_lanes if self.along_lanes else self._emit_channels
-                    emit_tile(stretch, {**plane, axis: cell}, {**target, axis: output}, outputs)
+            for tile in row_tiles(self.kernel, self.across, self.tiling, self.tile_span):
+                (self._emit_lanes if self.along_lanes else self._emit_channels)(tile, plane, outputs)
 
 
 def emit_pool(kernel: Kernel, plan: PoolPlan) -> None:
@@ -183,7 +249,7 @@ def emit_pool(kernel: Kernel, plan: PoolPlan) -> None:
 
 def emit_pool_indices(kernel: Kernel, plan: PoolIndicesPlan) -> None:
     formula, x, op, walk = plan.formula, plan.x, plan.op, _PoolLoops(kernel, plan)
-    element = "i32" if x.extent(op.axes) < 1 << 30 else "i64"
+    element = "i32" if upper_bound(x.extent(op.axes)) < 1 << 30 else "i64"
 
     def flat(cells: Sequence[Index]) -> SsaValue:
         index: Index = 0
@@ -194,7 +260,7 @@ def emit_pool_indices(kernel: Kernel, plan: PoolIndicesPlan) -> None:
     for plane, outputs in walk.rows():
         for channel, count in kernel.tiles(walk.channels, kernel.lanes, walk.channel_span):
             position = {**plane, walk.channel_axes: channel}
-            firsts = [value_at(kernel, sweep.first, output) for sweep, output in zip(walk.sweeps, outputs, strict=True)]
+            firsts = [window_at(kernel, sweep, output)[0] for sweep, output in zip(walk.sweeps, outputs, strict=True)]
             best = [kernel.floats(-math.inf), flat(firsts)]
             for steps in window_cells(kernel, walk.sweeps, outputs, best):
                 cells = [cell for _, cell in steps]

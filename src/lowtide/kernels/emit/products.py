@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from lowtide.ir.dims import Dim, static, upper_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit.formulas import store_result, store_steps
@@ -28,64 +30,76 @@ class _Driver:
         self.rows, self.columns, self.steps, self.width, self.row_bytes, _ = plan.shape
         self.loops, self.packed = plan.loops, plan.packed
         self.tile, self.block, self.chunk = plan.tile, plan.block, plan.chunk
+        self.is_ragged, self.heights = plan.is_ragged, plan.heights
         # The innermost loop prefetches the next tile's rows, if a line a step is enough for that.
-        pace = ceil_div(self.row_bytes * self.tile.rows, self.loops[-1].length)
-        prefetches = self.microkernel.prefetches_rows and pace <= CACHE_LINE and self.rows > self.tile.rows
+        pace = ceil_div(usual(self.row_bytes) * self.tile.rows, usual(self.loops[-1].length))
+        prefetches = self.microkernel.prefetches_rows and pace <= CACHE_LINE and upper_bound(self.rows) > self.tile.rows
         self.left_pace = pace if prefetches else 0
 
     def _row_position(self, first: Index, row: Index) -> dict[Order, Index]:
         axes = self.product.row_axes
         views = [self.left, *self.product.formula.views]
-        if self.width % self.tile.rows == 0 and any(len(merge_axes(axes, [view])) > 1 for view in views):
+        if not self.is_ragged and any(len(merge_axes(axes, [view])) > 1 for view in views):
             # A tile stays within one line of the image, so its rows are a constant distance apart.
             return {axes[:-1]: first // self.width, axes[-1:]: first % self.width + row}
         return {axes: first + row}
 
     def _chunks(self, first: Index, end: Index) -> Iterator[tuple[Index, Index]]:
-        if self.chunk >= self.rows:
+        if self.chunk >= upper_bound(self.rows):
             yield first, end
             return
         for start in self.kernel.over((first, end), self.chunk):
             yield start, self.kernel.smaller(start + self.chunk, end)
 
-    def emit(self) -> None:
+    def _row_tiles(self, chunk: Index, end: Index, span: tuple[Index, Index]) -> Iterator[tuple[Index, int]]:
+        """Where each tile of a chunk would start if none stepped back, and its height."""
         kernel, rows = self.kernel, self.tile.rows
-        batches = kernel.span("batches")
-        first_row, end_row = kernel.span("rows")
-        columns = kernel.span("columns")
-        for batch in kernel.over(batches):
-            for chunk, end in self._chunks(first_row, end_row):
-                for column, count in kernel.tiles(self.columns, self.block, columns):
-                    for row in [chunk] if self.chunk == rows else kernel.over((chunk, end), rows):
-                        # The last tile steps back over finished rows rather than have code of its own.
-                        first = row if self.width % rows == 0 else kernel.smaller(row, end_row - rows)
-                        self._emit_tile(batch, first, (row - chunk) // rows, column, count)
+        if len(self.heights) == 1:
+            yield from ((row, rows) for row in ([chunk] if self.chunk == rows else kernel.over((chunk, end), rows)))
+            return
+        done, room = [kernel.integer(chunk)], kernel.integer(span[1] - span[0])
+        for height, lower in itertools.pairwise([*self.heights, 0]):
+            stop = (room >= height).select(kernel.integer(end - lower), 0)
+            for row in kernel.loop(Offset(done[0]), Offset(stop), height, done):
+                yield row, height
+                done[0] = kernel.integer(row + height)
 
-    def _live_taps(self, depth: int, first: Index) -> tuple[Index, Index]:
+    def emit(self) -> None:
+        kernel = self.kernel
+        batches, rows, columns = map(kernel.span, ("batches", "rows", "columns"))
+        for batch in kernel.over(batches):
+            for chunk, end in self._chunks(*rows):
+                for column, count in kernel.vector_tiles(self.columns, self.block, columns):
+                    for row, height in self._row_tiles(chunk, end, rows):
+                        # The last tile steps back over finished rows rather than have code of its own.
+                        first = kernel.smaller(row, rows[1] - height) if self.is_ragged else row
+                        self._emit_tile(batch, first, height, (row - chunk) // self.tile.rows, column, count)
+
+    def _live_taps(self, depth: int, first: Index, height: int) -> tuple[Index, Index]:
         """The part of an outer loop in which some row of the tile meets data."""
         if depth not in self.product.taps:
             return 0, self.loops[depth].length
         kernel, (axis, window, length) = self.kernel, self.product.taps[depth]
         size, within = self.output.shape[axis], self.output.extent(it for it in self.product.row_axes if it > axis)
-        start, end = first // within, (first + (self.tile.rows - 1)) // within
+        start, end = first // within, (first + (height - 1)) // within
         low, high = start % size, start % size + (end - start)
-        wraps = kernel.integer(high) >= size
+        wraps = kernel.integer(high) >= kernel.integer(size)
         low = Offset(wraps.select(0, kernel.integer(low)))
 
-        def taps_before(cell: int, output: Index) -> Index:
+        def taps_before(cell: Dim, output: Index) -> Index:
             return kernel.larger(cell + window.dilation - 1 - output * window.stride, 0) // window.dilation
 
         return taps_before(window.pad[0], high), kernel.smaller(taps_before(window.pad[0] + length, low), window.size)
 
-    def _emit_tile(self, batch: Index, first: Index, turn: Index, column: Index, count: int) -> None:
-        """The rows from `first`, in `count` columns from `column`. It is tile number `turn` of its chunk."""
+    def _emit_tile(self, batch: Index, first: Index, height: int, turn: Index, column: Index, count: Index) -> None:
+        """`height` rows from `first`, in `count` columns from `column`. It is tile number `turn` of its chunk."""
         kernel, product = self.kernel, self.product
-        counts = [min(kernel.lanes, count - start) for start in range(0, count, kernel.lanes)]
+        counts = kernel.vector_lengths(count)
         shared: dict[Order, Index] = {product.batch_axes: batch} if product.batch_axes else {}
         group = 0 if product.batch_axes else batch
         starts = [
             offset_of(self.left, shared | self._row_position(first, row)) + group * product.group_stride
-            for row in range(self.tile.rows)
+            for row in range(height)
         ]
         slot = batch * self.packed.padded_columns + column if self.packed else 0
 
@@ -93,7 +107,7 @@ class _Driver:
             at = {(product.column_axis,): group * self.columns + column + vector * kernel.lanes}
             return VectorSite(shared | self._row_position(first, row) | at, product.column_axis, counts[vector])
 
-        bounds = [self._live_taps(depth, first) for depth in range(len(self.loops) - 1)]
+        bounds = [self._live_taps(depth, first, height) for depth in range(len(self.loops) - 1)]
         rows = [kernel.pointer(self.left, start) for start in starts]
         initial = [kernel.constant(0, self.microkernel.sum_element, kernel.lanes)] * len(counts)
         if start := self.packed and self.packed.initial:
@@ -111,7 +125,7 @@ class _Driver:
                 self._store(site(row, vector), total, slot + vector * kernel.lanes)
 
         if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE:
-            for row in range(self.tile.rows):
+            for row in range(height):
                 finish(row, totals[row * len(counts) : (row + 1) * len(counts)])
             return
         size = 4 * kernel.lanes
@@ -121,7 +135,7 @@ class _Driver:
                 kernel.store(kernel.address(spill, index, size), total)
         else:
             spill, element, lacks_initial = totals, self.microkernel.sum_element, bool(start)
-        for line in kernel.loop(0, self.tile.rows):
+        for line in kernel.loop(0, height):
             places = [kernel.address(spill, line * len(counts) + vector, size) for vector in range(len(counts))]
             vectors = [kernel.load(place, element, kernel.lanes) for place in places]
             finish(line, list(map(SsaValue.__add__, vectors, initial)) if lacks_initial else vectors)
@@ -143,13 +157,14 @@ class _Driver:
         column: Index,
         slot: Index,
         turn: Index,
-        counts: list[int],
+        counts: list[Index],
         initial: list[SsaValue],
         microkernel: Microkernel,
     ) -> Sums:
         """A tile's sums, row by row. `slot` is its first column among the packed ones; `counts` has each vector's."""
         kernel, right = self.kernel, self.right
         vector_bytes = kernel.lanes * microkernel.depth * right.dtype.itemsize
+        step_bytes: Dim
         if self.packed:
             panel = kernel.pointer(right, slot * (self.steps * microkernel.depth))
             step_bytes = len(counts) * vector_bytes
@@ -159,7 +174,7 @@ class _Driver:
         ahead, lines = self._prefetch_plan(panel, step_bytes, turn)
         state = microkernel.start(kernel, initial, len(rows))
 
-        def read_right(place: SsaValue, count: int) -> SsaValue:
+        def read_right(place: SsaValue, count: Index) -> SsaValue:
             return microkernel.read_right(kernel, place) if self.packed else kernel.read_run(place, "float", count)
 
         def accumulate(totals: list[SsaValue], shift: Index, step: Index, group: int) -> None:
@@ -187,13 +202,13 @@ class _Driver:
         descend(0, 0, 0)
         return microkernel.finish(kernel, state, len(rows), len(counts))
 
-    def _prefetch_plan(self, panel: SsaValue, step_bytes: int, turn: Index) -> tuple[SsaValue, int]:
+    def _prefetch_plan(self, panel: SsaValue, step_bytes: Dim, turn: Index) -> tuple[SsaValue, int]:
         """Where to prefetch from, and how many lines a step. The tiles that share a panel share fetching the next."""
-        tiles = ceil_div(min(self.chunk, self.rows), self.tile.rows)
+        tiles = ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows)
         is_resident = self.right.nbytes <= 2 * self.kernel.processor.model.resident_bytes
-        if not self.packed or is_resident or step_bytes < CACHE_LINE or self.rows == 1:
+        if not self.packed or is_resident or static(step_bytes) < CACHE_LINE or self.rows == 1:
             return panel, 0
-        needed = step_bytes // CACHE_LINE
+        needed = static(step_bytes) // CACHE_LINE
         lines = ceil_div(needed, tiles)
         share = self.kernel.smaller(turn * lines, needed - lines)
         return self.kernel.address(panel, (share + needed) * self.steps, CACHE_LINE), lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from lowtide.ir.dims import lower_bound, upper_bound
 from lowtide.kernels.emit import elementwise, formats
 from lowtide.kernels.emit.faults import checked_indices
 from lowtide.kernels.emit.formulas import store_result
@@ -18,22 +19,21 @@ from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 _STACK_ROW = 4096  # the longest row whose exponentials are kept rather than computed twice
 
 
-def _reader(kernel: Kernel, x: View, row: Position) -> Callable[[Index, int], SsaValue]:
+def _reader(kernel: Kernel, x: View, row: Position) -> Callable[[Index, Index], SsaValue]:
     """Reads a row whose cells are consecutive."""
-    start = offset_of(x, row)
-    return lambda at, count: formats.decode(kernel.read_lanes(x, start + at, range(count)), x.dtype, x.quant)
+    start, element = offset_of(x, row), formats.stored_element(x.dtype)
+    return lambda at, n: formats.decode(kernel.read_run(kernel.pointer(x, start + at), element, n), x.dtype, x.quant)
 
 
 def emit_softmax(kernel: Kernel, plan: SoftmaxPlan) -> None:
     formula, x, op, length = plan.formula, plan.x, plan.op, plan.x.shape[plan.op.axis]
-    kept = kernel.stack(4 * (length + kernel.lanes)) if length <= _STACK_ROW and not op.log else None
 
-    def emit_row(row: Position) -> None:
+    def emit_row(row: Position, kept: SsaValue | None) -> None:
         read = _reader(kernel, x, row)
         peak = Reducer(kernel, "max").total(length, read)
         is_masked = peak.equals(-math.inf) if op.masked else None
 
-        def exponential(at: Index, count: int) -> SsaValue:
+        def exponential(at: Index, count: Index) -> SsaValue:
             value = elementwise.exp_saturating(read(at, count) - peak)
             if kept is not None:
                 kernel.store(kernel.address(kept, at, 4), value)
@@ -41,7 +41,7 @@ def emit_softmax(kernel: Kernel, plan: SoftmaxPlan) -> None:
 
         total = Reducer(kernel, "sum").total(length, exponential)
         correction = elementwise.log(total) if op.log else 1 / total
-        for at, count in kernel.tiles(length, kernel.lanes):
+        for at, count in kernel.vector_tiles(length, kernel.lanes):
             if op.log:
                 value = read(at, count) - peak - correction
             elif kept is None:
@@ -51,8 +51,18 @@ def emit_softmax(kernel: Kernel, plan: SoftmaxPlan) -> None:
             site = VectorSite({**row, (op.axis,): at}, op.axis, count)
             store_result(kernel, formula, site, value if is_masked is None else is_masked.select(0, value))
 
-    for row, _ in nest(kernel, plan.loops, {}):
-        emit_row(row)
+    def emit_rows(*, keeps: bool) -> None:
+        kept = kernel.stack(4 * (min(upper_bound(length), _STACK_ROW) + kernel.lanes)) if keeps else None
+        for row, _ in nest(kernel, plan.loops, {}):
+            emit_row(row, kept)
+
+    if op.log or lower_bound(length) > _STACK_ROW or upper_bound(length) <= _STACK_ROW:
+        emit_rows(keeps=not op.log and upper_bound(length) <= _STACK_ROW)
+        return
+    fits = kernel.integer(length) <= _STACK_ROW
+    for condition, keeps in ((fits, True), (~fits, False)):
+        with kernel.when(condition):
+            emit_rows(keeps=keeps)
 
 
 def emit_normalize(kernel: Kernel, plan: NormalizePlan) -> None:
@@ -61,9 +71,9 @@ def emit_normalize(kernel: Kernel, plan: NormalizePlan) -> None:
 
     def emit_row(row: Position) -> None:
         read = _reader(kernel, x, row)
-        mean = summer.total(length, read) / length
+        mean = summer.total(length, read) / kernel.real(length)
         squares = summer.total(length, lambda at, count: (read(at, count) - mean) * (read(at, count) - mean))
-        scale = 1 / (squares / length + op.epsilon).apply("sqrt")
+        scale = 1 / (squares / kernel.real(length) + op.epsilon).apply("sqrt")
         axes = [axis for axis in x.order if axis in op.axes]
         for site in sites(kernel, [*formula.views, x], axes, row):
             store_result(kernel, formula, site, (kernel.get(x, site) - mean) * scale)

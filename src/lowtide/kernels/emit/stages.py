@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from lowtide.ir.dims import Dim
+from lowtide.kernels.emit.attention import emit_attention
 from lowtide.kernels.emit.depthwise import emit_depthwise
 from lowtide.kernels.emit.kernel import Kernel
-from lowtide.kernels.emit.maps import emit_map, emit_pad
+from lowtide.kernels.emit.maps import emit_iota, emit_map, emit_pad
 from lowtide.kernels.emit.packed import PACKED_EMITTERS
 from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
 from lowtide.kernels.emit.products import emit_product
@@ -19,8 +21,9 @@ from lowtide.kernels.emit.winograd.inputs import emit_input_transform
 from lowtide.kernels.emit.winograd.live import emit_live
 from lowtide.kernels.emit.winograd.outputs import emit_output_transform
 from lowtide.kernels.place.views import View
+from lowtide.kernels.plan.attention import AttentionPlan
 from lowtide.kernels.plan.depthwise import DepthwisePlan
-from lowtide.kernels.plan.maps import MapPlan, PadPlan
+from lowtide.kernels.plan.maps import IotaPlan, MapPlan, PadPlan
 from lowtide.kernels.plan.pooling import PoolIndicesPlan, PoolPlan
 from lowtide.kernels.plan.products import ProductPlan
 from lowtide.kernels.plan.reductions import ArgReducePlan, ReducePlan
@@ -32,8 +35,10 @@ from lowtide.kernels.processor import Processor
 
 _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ArgReducePlan: emit_arg_reduce,
+    AttentionPlan: emit_attention,
     DepthwisePlan: emit_depthwise,
     InputTransformPlan: emit_input_transform,
+    IotaPlan: emit_iota,
     LivePlan: emit_live,
     MapPlan: emit_map,
     NormalizePlan: emit_normalize,
@@ -52,14 +57,15 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
 
 
 class KernelText(NamedTuple):
-    """A function's text, what it needs declared, and the views that a call points it at."""
+    """A function's text, what it needs declared, and the views and sizes that a call gives it."""
 
     body: str
     declarations: set[str]
     operands: list[View]
+    sizes: list[Dim]
 
 
 def emit_stage(stage: Stage, processor: Processor) -> KernelText:
     kernel = Kernel(stage, processor)
     _EMITTERS[type(stage.plan)](kernel, stage.plan)
-    return KernelText(kernel.body(), kernel.declarations, kernel.operands)
+    return KernelText(kernel.body(), kernel.declarations, kernel.operands, [*kernel.sizes])

@@ -2,76 +2,102 @@
 
 The table is 64-bit words: the number of steps, where each step's tasks start (and the last one's end), where each
 task's calls start (and end), then the calls. A call is its length, its kernel, its operand count, a region and a byte
-offset for each operand, and its spans. Positions are indices into the table.
+offset for each operand, its spans, and the sizes that its kernel reads. Positions are indices into the table.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from lowtide.kernels.abi import Region
+from lowtide.kernels.abi import RUN_TASK, Region
+from lowtide.kernels.deferred import Amount, deferred
 from lowtide.kernels.emit.stages import KernelText
 from lowtide.kernels.place.views import Buffer
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.schedule.steps import StageCall, Step
 from lowtide.kernels.ssa.builder import FunctionBuilder
-from lowtide.kernels.ssa.values import Offset
+from lowtide.kernels.ssa.values import Offset, SsaValue
 
 
-def task_positions(steps: Sequence[Step]) -> range:
-    return range(len(steps) + 2, len(steps) + 2 + sum(len(step.tasks) for step in steps))
+@dataclass(frozen=True)
+class Calls:
+    """What a call of each stage needs: its kernel, and where each buffer lies in its region."""
 
+    texts: Mapping[Stage, KernelText]
+    offsets: Mapping[Buffer, Amount]
 
-def table_bytes(steps: Sequence[Step], texts: Mapping[Stage, KernelText]) -> int:
-    calls = (call for step in steps for task in step.tasks for call in task)
-    call_words = sum(3 + 2 * len(texts[call.stage].operands) + 2 * len(call.spans) for call in calls)
-    return 8 * (task_positions(steps).stop + 1 + call_words)
+    @cached_property
+    def kernels(self) -> dict[str, int]:
+        """The number of each distinct body."""
+        return {body: index for index, body in enumerate(dict.fromkeys(text.body for text in self.texts.values()))}
 
-
-def make_table(
-    steps: Sequence[Step], texts: Mapping[Stage, KernelText], kernels: Mapping[str, int], offsets: Mapping[Buffer, int]
-) -> np.ndarray:
-    """`kernels` numbers the stages' bodies."""
-
-    def words(call: StageCall) -> list[int]:
-        text = texts[call.stage]
-        result = [kernels[text.body], len(text.operands)]
+    def _words(self, call: StageCall) -> list[Amount]:
+        text = self.texts[call.stage]
+        result: list[Amount] = [self.kernels[text.body], len(text.operands)]
         for view in text.operands:
-            offset = offsets.get(view.buffer, 0) + call.shifts.get(view.buffer, 0) + view.offset * view.dtype.itemsize
-            result += [Region.THREAD if view.buffer in call.shifts else view.buffer.region, offset]
+            start = self.offsets.get(view.buffer, 0) + call.shifts.get(view.buffer, 0)
+            region = Region.THREAD if view.buffer in call.shifts else view.buffer.region
+            result += [region, start + deferred(view.offset) * view.dtype.itemsize]
         result += [bound for axis in call.stage.work for bound in call.spans[axis.name]]
-        return [len(result) + 1, *result]
+        return [len(result) + len(text.sizes) + 1, *result, *text.sizes]
 
-    positions = task_positions(steps)
-    tasks = [[word for call in task for word in words(call)] for step in steps for task in step.tasks]
-    step_starts = np.cumsum([positions.start, *(len(step.tasks) for step in steps)])
-    task_starts = np.cumsum([positions.stop + 1, *map(len, tasks)])
-    return np.concatenate([[len(steps)], step_starts, task_starts, *tasks]).astype(np.int64)
+    def words(self, task: Sequence[StageCall]) -> list[Amount]:
+        return [word for call in task for word in self._words(call)]
+
+    def emit_run(self, code: FunctionBuilder, words: SsaValue, first: SsaValue, end: SsaValue) -> None:
+        """In `run_task`, make the calls that lie between two positions of `words`."""
+        _, bases, thread_memory = code.parameters
+        pointers = code.stack(8 * max((len(text.operands) for text in self.texts.values()), default=1))
+        position = [first]
+        with code.repeat(position) as again:
+            call = code.address(words, Offset(position[0]), 8)
+            count = code.word(call, 2)
+            for operand in code.loop(0, count, entered=True):
+                region, offset = code.word(call, operand * 2 + 3), code.word(call, operand * 2 + 4)
+                shared = code.read(code.address(bases, region, 8), "ptr")
+                base = region.value.equals(Region.THREAD).select(thread_memory, shared)
+                code.store(code.address(pointers, operand, 8), code.address(base, offset))
+            kernel = code.read(code.address(code.symbol("kernels"), code.word(call, 1), 8), "ptr")
+            code.statement(f"call void {kernel.name}({code.address(call, count * 2 + 3, 8)}, {pointers})")
+            position[0] += code.word(call, 0).value
+            again.append(position[0] < end)
+        listed = ", ".join(f"ptr @kernel{index}" for index in self.kernels.values())
+        code.declarations.add(f"@kernels = private constant [{len(self.kernels)} x ptr] [{listed}]")
 
 
-def dispatcher(kernels: int, operands: int) -> FunctionBuilder:
-    """`void run_task(int64 position, void **bases, void *thread_memory)`."""
-    code = FunctionBuilder("i64", "ptr", "ptr")
-    task, bases, thread_memory = code.parameters
-    table = code.read(code.address(bases, Region.TABLES, 8), "ptr")
-    pointers = code.stack(8 * operands)
-    end = code.word(table, Offset(task) + 1)
-    position = [code.word(table, Offset(task)).value]
-    with code.repeat(position) as again:
-        call = code.address(table, Offset(position[0]), 8)
-        count = code.word(call, 2)
-        for operand in code.loop(0, count, entered=True):
-            region, offset = code.word(call, operand * 2 + 3), code.word(call, operand * 2 + 4)
-            base = region.value.equals(Region.THREAD).select(
-                thread_memory, code.read(code.address(bases, region, 8), "ptr")
-            )
-            code.store(code.address(pointers, operand, 8), code.address(base, offset))
-        kernel = code.read(code.address(code.symbol("kernels"), code.word(call, 1), 8), "ptr")
-        code.statement(f"call void {kernel.name}({code.address(call, count * 2 + 3, 8)}, {pointers})")
-        position[0] += code.word(call, 0).value
-        again.append(position[0] < end.value)
-    listed = ", ".join(f"ptr @kernel{index}" for index in range(kernels))
-    code.declarations.add(f"@kernels = private constant [{kernels} x ptr] [{listed}]")
-    return code
+@dataclass(frozen=True)
+class Table:
+    """Its words, and the functions that read it, by their result type and name.
+
+    A dynamic one's `MEASURE` writes `measured_words`.
+    """
+
+    words: np.ndarray
+    functions: Mapping[str, FunctionBuilder]
+    measured_words: int = 0
+
+
+def region_of(code: FunctionBuilder, region: Region) -> SsaValue:
+    """In `run_task`."""
+    return code.read(code.address(code.parameters[1], region, 8), "ptr")
+
+
+def task_runner() -> FunctionBuilder:
+    """`void run_task(int64 task, void **bases, void *thread_memory)`, as yet empty."""
+    return FunctionBuilder("i64", "ptr", "ptr")
+
+
+def static_table(steps: Sequence[Step], calls: Calls) -> Table:
+    tasks = [calls.words(task) for step in steps for task in step.tasks]
+    step_starts = np.cumsum([len(steps) + 2, *(len(step.tasks) for step in steps)])
+    task_starts = np.cumsum([step_starts[-1] + 1, *map(len, tasks)])
+    words = np.concatenate([[len(steps)], step_starts, task_starts, *tasks]).astype(np.int64)
+
+    code = task_runner()
+    task, table = Offset(code.parameters[0]), region_of(code, Region.STEPS)
+    calls.emit_run(code, table, code.word(table, task).value, code.word(table, task + 1).value)
+    return Table(words, {f"void @{RUN_TASK}": code})

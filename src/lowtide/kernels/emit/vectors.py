@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from lowtide.ir.dims import Dim
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import FunctionBuilder
-from lowtide.kernels.ssa.values import SsaValue
+from lowtide.kernels.ssa.lanes import first_lanes
+from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _WORD_BITS = 64
 
@@ -23,20 +27,56 @@ class VectorBuilder(FunctionBuilder):
     def floats(self, number: float) -> SsaValue:
         return self.constant(number, "float", self.lanes)
 
-    def mask(self, count: int) -> SsaValue:
-        return self.vector([lane < count for lane in range(self.lanes)], "i1")
+    def real(self, count: Index) -> SsaValue:
+        """A whole number, as a float in every lane."""
+        if isinstance(count, int):
+            return self.floats(count)
+        return self.integer(count).convert("sitofp", "float").splat(self.lanes)
+
+    def mask(self, count: Index) -> SsaValue:
+        return first_lanes(self, count, self.lanes)
+
+    def vector_tiles(
+        self, size: Dim, tile: int, span: tuple[Index, Index] | None = None, state: list[SsaValue] | None = None
+    ) -> Iterator[tuple[Index, Index]]:
+        """As `tiles`, for an axis along the lanes. A dynamic remainder goes by vectors, whose lengths are dynamic."""
+        if isinstance(size, int):
+            yield from self.tiles(size, tile, span, state)
+            return
+        start, stop = span or (0, size)
+        rest = yield from self.whole_tiles(size, tile, (start, stop), state)
+        yield from self.partial_vectors(rest, stop, state)
+
+    def partial_vectors(self, start: Index, stop: Index, state: list[SsaValue] | None) -> Iterator[tuple[Index, Index]]:
+        """A loop over the start and the dynamic length of each vector."""
+        for index in self.loop(start, stop, self.lanes, state):
+            yield index, self.smaller(Offset(self.integer(stop)) - index, self.lanes)
+
+    def vector_lengths(self, count: Index) -> list[Index]:
+        """Of the vectors of one of `vector_tiles`."""
+        if not isinstance(count, int):
+            return [count]
+        return [min(self.lanes, count - start) for start in range(0, count, self.lanes)]
 
     def _is_masked(self, count: int, element: str) -> bool:
         return count.bit_count() > 1 and self.processor.isa.masks(_bits(element) // 8)
 
-    def read_run(self, pointer: SsaValue, element: str, count: int) -> SsaValue:
+    def read_masked(self, place: SsaValue, element: str, mask: SsaValue) -> SsaValue:
+        """From a pointer, or from a vector of them. The other lanes are zero, and their memory is not touched."""
+        zero = self.constant(0, element, self.lanes)
+        name = f"llvm.masked.{'gather' if place.lanes else 'load'}.{zero.suffix}.{place.suffix}"
+        return self.intrinsic(name, element, self.lanes, [place, self.constant(1, "i32"), mask, zero])
+
+    def write_masked(self, place: SsaValue, vector: SsaValue, mask: SsaValue) -> None:
+        name = f"llvm.masked.{'scatter' if place.lanes else 'store'}.{vector.suffix}.{place.suffix}"
+        self.call(name, vector, place, self.constant(1, "i32"), mask)
+
+    def read_run(self, pointer: SsaValue, element: str, count: Index) -> SsaValue:
         """`count` consecutive elements, touching nothing beyond them. The other lanes are zero."""
         if count == self.lanes:
-            return self.read(pointer, element, count)
-        zero = self.constant(0, element, self.lanes)
-        if self._is_masked(count, element):
-            arguments = [pointer, self.constant(1, "i32"), self.mask(count), zero]
-            return self.intrinsic(f"llvm.masked.load.{zero.suffix}.p0", element, self.lanes, arguments)
+            return self.read(pointer, element, self.lanes)
+        if not isinstance(count, int) or self._is_masked(count, element):
+            return self.read_masked(pointer, element, self.mask(count))
         bits = count * _bits(element)
         if count.bit_count() == 1 and bits <= _WORD_BITS:
             # As one integer. LLVM widens a short vector by joining it to many others, and aborts if it then
@@ -46,11 +86,9 @@ class VectorBuilder(FunctionBuilder):
         part = self.read(pointer, element, count)
         return part.shuffle(part.like(0), [min(lane, count) for lane in range(self.lanes)])
 
-    def write_run(self, pointer: SsaValue, vector: SsaValue, count: int) -> None:
-        if count < self.lanes and self._is_masked(count, vector.element):
-            self.call(
-                f"llvm.masked.store.{vector.suffix}.p0", vector, pointer, self.constant(1, "i32"), self.mask(count)
-            )
+    def write_run(self, pointer: SsaValue, vector: SsaValue, count: Index) -> None:
+        if not isinstance(count, int) or (count < self.lanes and self._is_masked(count, vector.element)):
+            self.write_masked(pointer, vector, self.mask(count))
         else:
             self.store(pointer, vector.shuffle(None, list(range(count))))
 

@@ -68,7 +68,7 @@ def _execute(processor: Processor) -> _Code:
     """Take part in every step of a job, as one of its threads."""
     code = _Code(processor, "ptr", "i64")
     job, thread = code.parameters
-    table, counters = code.pointer_in(job, Job.BASES + Region.TABLES), code.pointer_in(job, Job.COUNTERS)
+    table, counters = code.pointer_in(job, Job.BASES + Region.STEPS), code.pointer_in(job, Job.COUNTERS)
     threads, row = code.word(job, Job.THREADS).value, code.word(job, Job.COUNTER_ROW).value
     for step in code.loop(0, code.word(table, 0)):
         code.note_time(job, step, Offset(thread))
@@ -158,7 +158,7 @@ def _call(processor: Processor) -> tuple[_Code, SsaValue]:
         pointer = code.read(code.address(code.pointer_in(items, index), data), "ptr")
         code.store(code.field(job, index + (Job.BASES + Region.ARGUMENTS)), pointer)
     code.store(code.field(job, Job.STATUS), code.integer(0))
-    pool, table = code.pointer_in(job, Job.POOL), code.pointer_in(job, Job.BASES + Region.TABLES)
+    pool, table = code.pointer_in(job, Job.POOL), code.pointer_in(job, Job.BASES + Region.STEPS)
     alone = [code.word(job, Job.THREADS).value.equals(1)]
     with code.when(~alone[0], alone):
         # While another call has the pool, this one does its work itself.

@@ -6,9 +6,11 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from lowtide.ir import Graph, Node, ops
+from lowtide.ir.dims import Dim
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import BFLOAT16, INT8, UINT8
 from lowtide.kernels.abi import Region
+from lowtide.kernels.place.state import results_of
 from lowtide.kernels.place.views import View, dense, weights
 from lowtide.kernels.processor import Processor
 
@@ -22,25 +24,28 @@ def same_place(a: View, b: View) -> bool:
 
 def concat_parts(node: Node, whole: View) -> list[View]:
     assert isinstance(node.op, ops.Concat)
-    parts, start = [], 0
+    parts: list[View] = []
+    start: Dim = 0
     for source in node.inputs:
-        parts.append(whole.sliced(node.op.axis, start, source.type.sizes[node.op.axis]))
+        parts.append(whole.sliced(node.op.axis, start, source.shape[node.op.axis]))
         start += parts[-1].shape[node.op.axis]
     return parts
 
 
 class Placer:
-    """Gives each node its view. `results` are those of the graph's outputs. The `rounded` are stored in bfloat16."""
+    """Gives each node its view. `results` are the outputs', but for state. The `rounded` are stored in bfloat16."""
 
     def __init__(self, graph: Graph, processor: Processor, rounded: Container[Node]) -> None:
         self.graph, self.processor, self.rounded = graph, processor, rounded
         arguments = [
-            dense(node.type.sizes, node.dtype, node.quant, region=Region.ARGUMENTS + index)
-            for index, node in enumerate((*graph.inputs, *graph.outputs))
+            dense(node.shape, node.dtype, node.quant, region=Region.ARGUMENTS + index)
+            for index, node in enumerate((*graph.inputs, *results_of(graph)))
         ]
         self.views = dict(zip(graph.inputs, arguments, strict=False))
         self.results = arguments[len(graph.inputs) :]
-        self._outputs = dict(zip(graph.outputs, self.results, strict=True))
+        self._outputs = dict(zip(results_of(graph), self.results, strict=True))
+        for state, _ in graph.state:
+            self.views[state].buffer.is_state = True
         self._parts: dict[Node, dict[Node, View]] = {}
 
     def view(self, node: Node, order: Sequence[int] | None = None) -> View:
@@ -62,7 +67,7 @@ class Placer:
         quant, dtype = node.quant, BFLOAT16 if node in self.rounded else node.dtype
         if quant and quant.dtype == INT8 and self.processor.isa.integer_microkernel.left == UINT8:
             quant = replace(quant, dtype=UINT8, zero_point=quant.zero_point + 128)
-        return dense(node.type.sizes, quant.dtype if quant else dtype, quant, order)
+        return dense(node.shape, quant.dtype if quant else dtype, quant, order)
 
     def allocate(self, node: Node, order: Sequence[int], *, any_layout: bool = False, depth: int = 0) -> View:
         """Give a node its view, with the innermost axis of `order` contiguous unless `any_layout` will do."""
@@ -88,7 +93,7 @@ class Placer:
                     return self._parts[user][node]
                 case ops.Reshape() if len(self.graph.users[node]) == 1:
                     home = self._home(user, self._order_after_reshape(node, user, order), depth + 1)
-                    return home and home.reshaped(node.type.sizes)
+                    return home and home.reshaped(node.shape)
                 case ops.Transpose(moved) if len(self.graph.users[node]) == 1:
                     home = self._home(user, [moved.index(axis) for axis in order], depth + 1)
                     if home is None and any(isinstance(it.op, ops.Reshape) for it in self.graph.users[user]):
@@ -97,5 +102,5 @@ class Placer:
         return None
 
     def _order_after_reshape(self, node: Node, reshape: Node, order: Sequence[int]) -> Sequence[int]:
-        view = dense(node.type.sizes, node.dtype, order=order).reshaped(reshape.type.sizes)
+        view = dense(node.shape, node.dtype, order=order).reshaped(reshape.shape)
         return view.order if view else range(reshape.rank)

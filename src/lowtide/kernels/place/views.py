@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lowtide.ir.dims import Dim, Shape, exact_quotient, lower_bound, product, static, upper_bound, usual
 from lowtide.ir.ops import Order, reorder, replaced
 from lowtide.ir.types import DType, Quant
 from lowtide.kernels.abi import Region
@@ -19,9 +20,10 @@ class Buffer:
     """`size` bytes in a region. `content` makes a weight buffer's bytes, one buffer at a time to save memory."""
 
     region: int
-    size: int
+    size: Dim
     content: Callable[[], np.ndarray] | None = None
     is_cold: bool = False  # read only for unusual values
+    is_state: bool = False  # an input that the call also writes
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,9 @@ class View:
     """Strides and the offset count elements."""
 
     buffer: Buffer
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    offset: Dim
+    shape: Shape
+    strides: Shape
     dtype: DType
     quant: Quant | None = None
 
@@ -40,18 +42,29 @@ class View:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape of a static view."""
+        return tuple(map(static, self.shape))
+
+    @cached_property
+    def usual_size(self) -> int:
+        return math.prod(map(usual, self.shape))
 
     @cached_property
     def nbytes(self) -> int:
-        """The bytes of its distinct elements."""
-        return math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride) * self.dtype.itemsize
+        """The bytes of its distinct elements, at the usual sizes."""
+        moving = (usual(size) for size, stride in zip(self.shape, self.strides, strict=True) if stride != 0)
+        return math.prod(moving) * self.dtype.itemsize
 
-    @property
+    @cached_property
     def order(self) -> Order:
         """The axes from outermost to innermost in memory. Those that do not move come first."""
-        moves = [abs(stride) if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        farthest = [max(upper_bound(stride), -lower_bound(stride)) for stride in self.strides]
+        moves = [stride if size not in (0, 1) else 0 for size, stride in zip(self.shape, farthest, strict=True)]
         return tuple(sorted(range(self.rank), key=lambda axis: -(moves[axis] or math.inf)))
 
     def is_contiguous_along(self, axis: int) -> bool:
@@ -63,7 +76,7 @@ class View:
     def transposed(self, order: Sequence[int]) -> View:
         return replace(self, shape=reorder(self.shape, order), strides=reorder(self.strides, order))
 
-    def sliced(self, axis: int, start: int, size: int, step: int = 1) -> View:
+    def sliced(self, axis: int, start: Dim, size: Dim, step: int = 1) -> View:
         return replace(
             self,
             offset=self.offset + start * self.strides[axis],
@@ -71,8 +84,8 @@ class View:
             strides=replaced(self.strides, axis, self.strides[axis] * step),
         )
 
-    def broadcast(self, shape: Sequence[int]) -> View:
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+    def broadcast(self, shape: Sequence[Dim]) -> View:
+        strides = tuple(0 if size in (0, 1) else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=tuple(shape), strides=strides)
 
     def unstretched(self) -> View:
@@ -81,23 +94,26 @@ class View:
             self, shape=tuple(size if step else 1 for size, step in zip(self.shape, self.strides, strict=True))
         )
 
-    def reshaped(self, shape: Sequence[int]) -> View | None:
+    def reshaped(self, shape: Sequence[Dim]) -> View | None:
         """The same elements in row-major order, if strides can express that."""
-        if not self.size:
+        if 0 in self.shape:
             return replace(self, shape=tuple(shape), strides=(0,) * len(shape))
         runs = [(self.extent(group), self.strides[group[-1]]) for group in merge_axes(range(self.rank), [self])]
-        strides, left, stride = [], 1, 0
+        strides: list[Dim] = []
+        left: Dim | None = 1
+        stride: Dim = 0
         for size in reversed(shape):
-            if left == 1 and size > 1:
+            if left == 1 and size != 1 and runs:
                 left, stride = runs.pop()
-            if left % size:
-                return None
             strides.append(stride)
-            left, stride = left // size, stride * size
+            stride *= size
+            # The outermost run takes all the axes that remain, whatever the form of their sizes.
+            if runs and left is not None and (left := exact_quotient(left, size)) is None:
+                return None
         return replace(self, shape=tuple(shape), strides=tuple(reversed(strides)))
 
-    def extent(self, axes: Iterable[int]) -> int:
-        return math.prod(self.shape[axis] for axis in axes)
+    def extent(self, axes: Iterable[int]) -> Dim:
+        return product(self.shape[axis] for axis in axes)
 
 
 def merge_axes(axes: Iterable[int], views: Sequence[View]) -> list[Order]:
@@ -115,14 +131,15 @@ def merge_axes(axes: Iterable[int], views: Sequence[View]) -> list[Order]:
 
 
 def dense(
-    shape: Sequence[int],
+    shape: Sequence[Dim],
     dtype: DType,
     quant: Quant | None = None,
     order: Sequence[int] | None = None,
     region: int = Region.ARENA,
 ) -> View:
     """A view of a new buffer, with its axes in memory in `order`."""
-    strides, size = [0] * len(shape), 1
+    strides: list[Dim] = [0] * len(shape)
+    size: Dim = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = size
         size *= shape[axis]

@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from lowtide.ir import Graph, Node, Sliding, ops
+from lowtide.ir.dims import usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8, INT16
 from lowtide.kernels.machine.microkernel import MOST_WIDE_TERMS, LongSums, Microkernel
@@ -22,7 +23,10 @@ _MOVES = ops.Reshape | ops.Transpose | ops.Concat | ops.Slice
 
 
 class _Layer(NamedTuple):
-    """`sizes` are the output's on the `windows`' axes. The channels and columns are those of one group."""
+    """`sizes` are the output's on the `windows`' axes. The channels and columns are those of one group.
+
+    A dynamic layer has its usual sizes.
+    """
 
     images: int
     sizes: tuple[int, ...]
@@ -30,6 +34,7 @@ class _Layer(NamedTuple):
     groups: int
     channels: int
     columns: int
+    is_static: bool
 
     @property
     def rows(self) -> int:
@@ -58,12 +63,19 @@ def merge_factor(groups: int, columns: int, lanes: int) -> int:
 
 def _layer(node: Node, lanes: int) -> _Layer:
     outputs, channels, *_ = node.inputs[1].type.sizes
+    shape, is_static = list(map(usual, node.shape)), node.inputs[0].type.is_static
     if not isinstance(node.op, ops.Conv):
-        return _Layer(math.prod(node.type.sizes[:-1]), (), (), 1, channels, outputs)
-    groups, (images, _, *sizes) = node.op.groups, node.type.sizes
+        return _Layer(math.prod(shape[:-1]), (), (), 1, channels, outputs, is_static)
+    groups, (images, _, *sizes) = node.op.groups, shape
     factor = merge_factor(groups, outputs // groups, lanes)
     return _Layer(
-        images, tuple(sizes), node.op.windows, groups // factor, channels * factor, outputs // groups * factor
+        images,
+        tuple(sizes),
+        node.op.windows,
+        groups // factor,
+        channels * factor,
+        outputs // groups * factor,
+        is_static,
     )
 
 
@@ -100,6 +112,8 @@ def _cycles(layer: _Layer, microkernel: Microkernel, processor: Processor) -> fl
         copying = unfold_cycles(rows, terms // lines // run, run * microkernel.left.itemsize, processor)
         copying += model.call_cycles
     if rows < microkernel.heights[0] or (layer.groups > 1 and (unfolds or microkernel.needs_even_rows)):
+        return math.inf
+    if not layer.is_static and (unfolds or microkernel.heights[0] > 1):  # a call may have a single row
         return math.inf
     if microkernel.left == BFLOAT16:
         copying += rows * layer.groups * layer.channels / microkernel.lanes / model.arithmetic_rate + model.call_cycles
@@ -138,9 +152,9 @@ def read_in_bfloat16(graph: Graph, processor: Processor) -> set[Node]:
         if not isinstance(user.op, ops.Conv | ops.Linear):
             return isinstance(user.op, _MOVES) and user in found
         weight = user.inputs[1]
-        may_round = weight.dtype == BFLOAT16 and node not in user.inputs[1:] and user.type.size and weight.type.size
+        may_round = weight.dtype == BFLOAT16 and node not in user.inputs[1:] and 0 not in (*user.shape, *weight.shape)
         is_depthwise = isinstance(user.op, ops.Conv) and weight.shape[1] == 1
-        return bool(may_round) and not is_depthwise and choose_microkernel(user, processor).left == BFLOAT16
+        return may_round and not is_depthwise and choose_microkernel(user, processor).left == BFLOAT16
 
     for node in reversed(graph.operations):
         if node.dtype == FLOAT32 and node not in graph.outputs and all(rounds(it, node) for it in graph.users[node]):

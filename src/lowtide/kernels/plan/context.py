@@ -21,34 +21,42 @@ T = TypeVar("T")
 
 
 class Context(Placer):
-    def __init__(self, graph: Graph, processor: Processor) -> None:
+    def __init__(self, graph: Graph, processor: Processor, threads: int) -> None:
         super().__init__(graph, processor, read_in_bfloat16(graph, processor))
+        self.threads = threads
         self.stages: list[Stage] = []
         self.origin = Origin()
-        self._copies: dict[tuple[object, ...], View] = {}
-        self._made: dict[Hashable, Any] = {}
+        self._made: dict[tuple[Hashable, ...], Any] = {}
 
     def add(self, *stages: Stage) -> None:
         self.stages += [replace(stage, origin=self.origin) for stage in stages]
 
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+    def once(self, key: tuple[Hashable, ...], make: Callable[[], T]) -> T:
         """What `make` gave the first time, so that several stages can share it."""
         if key not in self._made:
             self._made[key] = make()
         made: T = self._made[key]
         return made
 
+    def overwrite(self, node: Node, view: View) -> None:
+        """Give a node a view that holds other values so far. What was made of those is of no more use."""
+        self.views[node] = view
+        for key in list(self._made):
+            if any(isinstance(part, View) and part.buffer is view.buffer for part in key):
+                del self._made[key]
+
     def copy(self, destination: View, source: View) -> None:
-        if destination.size and not same_place(destination, source):
+        if 0 not in destination.shape and not same_place(destination, source):
             self.add(map_stage(Formula.copy(destination, source), self.processor))
 
     def converted(self, view: View, order: Sequence[int], dtype: DType, quant: Quant | None) -> View:
         """A dense copy, made once however many readers want it."""
-        key = (view, tuple(order), dtype, quant)
-        if key not in self._copies:
-            self._copies[key] = dense(view.shape, dtype, quant, order)
-            self.copy(self._copies[key], view)
-        return self._copies[key]
+
+        def make() -> View:
+            self.copy(result := dense(view.shape, dtype, quant, order), view)
+            return result
+
+        return self.once((view, tuple(order), dtype, quant), make)
 
     def with_innermost(self, view: View, axes: Sequence[int]) -> View:
         """The same values, with `axes` as one contiguous run."""
@@ -72,7 +80,7 @@ class Context(Placer):
 
     def _lookup(self, node: Node) -> Lookup:
         assert isinstance(node.op, ops.Take | ops.Gather)
-        axis, shape = node.op.axis, node.type.sizes
+        axis, shape = node.op.axis, node.shape
         data, indices = map(self.view, node.inputs)
         if isinstance(node.op, ops.Take):
             indices = replace(indices, shape=shape, strides=ops.replaced((0,) * node.rank, axis, indices.strides[0]))

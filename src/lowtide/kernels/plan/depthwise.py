@@ -9,37 +9,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowtide.ir import Sliding
+from lowtide.ir.dims import Symbolic, static, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.place.views import View, weights
 from lowtide.kernels.plan.formula import Formula
-from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis, in_step
-from lowtide.kernels.plan.sweeps import Sweep, even_tile
+from lowtide.kernels.plan.stage import Access, Stage, WorkAxis, in_step
+from lowtide.kernels.plan.sweeps import RowTiling, Sweep, even_tile, stretches
 from lowtide.kernels.processor import Processor
 
 MAX_WIDTH = 128  # the last axis's taps are unrolled
 MAX_PADDING = 24  # and each tile that touches its padding has code of its own
 _SMALL_IMAGE = 256  # pixels
+_EDGE_OUTPUTS = 4  # in a tile at the end of a dynamic row, of which some may be wasted
 
 
 @dataclass(frozen=True)
 class DepthwisePlan:
-    """`sweeps` walk every spatial axis but the last, on which `tile` outputs are summed at once.
-
-    `skipped` has, for each axis and output, how many first taps fall in the padding.
-    """
+    """`sweeps` walk every spatial axis but the last, `across`, on which a tile of outputs is summed at once."""
 
     formula: Formula
     x: View
     packed: View
     windows: Sequence[Sliding]
     sweeps: Sequence[Sweep]
-    skipped: Sequence[np.ndarray]
-    tile: int
+    across: Sweep
+    tiling: RowTiling
 
 
 def _skipped_taps(window: Sliding, length: int) -> np.ndarray:
+    """For each output, how many first taps fall in the padding."""
     firsts, _ = window.cells(length)
     return (firsts + window.pad[0] - np.arange(len(firsts)) * window.stride) // window.dilation
 
@@ -65,28 +65,35 @@ def _widest_tile(x: View, across: Sliding, isa: InstructionSet) -> int:
     return min(max(isa.registers - taps - temporaries, 1), isa.depthwise_outputs)
 
 
+def _tiling(x: View, window: Sliding, isa: InstructionSet) -> RowTiling:
+    length, widest = x.shape[-1], _widest_tile(x, window, isa)
+    if isinstance(length, Symbolic):
+        tile = min(_EDGE_OUTPUTS, widest)
+        return RowTiling(tile, wide=widest // tile)
+    tile = even_tile(static(window.output_size(length)), widest)
+    return RowTiling(tile, stretches(window, length, tile, _skipped_taps(window, length)))
+
+
 def depthwise_stage(
     formula: Formula, x: View, weight: np.ndarray, bias: np.ndarray, windows: Sequence[Sliding], processor: Processor
 ) -> Stage:
     """`x` is N, C, spatial... with contiguous channels. Quantized values are summed as floats, in steps."""
     output, lanes, model, last = formula.output, processor.isa.lanes, processor.model, x.rank - 1
     spatial = list(enumerate(windows, 2))
-    sweeps = [Sweep(axis, window, x.shape[axis]) for axis, window in spatial[:-1]]
-    skipped = [_skipped_taps(window, x.shape[axis]) for axis, window in spatial]
-    tile = even_tile(output.shape[last], _widest_tile(x, windows[-1], processor.isa))
-    plan = DepthwisePlan(formula, x, _packed(formula, x, weight, bias, lanes), windows, sweeps, skipped, tile)
-    tiles = ceil_div(output.shape[last], tile)
+    *sweeps, across = (Sweep(axis, window, x.shape[axis]) for axis, window in spatial)
+    tiling = _tiling(x, windows[-1], processor.isa)
+    plan = DepthwisePlan(formula, x, _packed(formula, x, weight, bias, lanes), windows, sweeps, across, tiling)
     work = [
         WorkAxis.over("images", output, (0,)),
         WorkAxis.over("rows", output, (2,) if sweeps else ()),
-        WorkAxis("tiles", (last,), tiles, granule=tiles if sweeps else 1, unit=tile),
+        tiling.work(last, output.shape[last], is_shared=not sweeps),
         WorkAxis.over("channels", output, (1,), lanes),
     ]
-    reaches = [Reach(axis, axis, window.span, window.stride, window.pad[0]) for axis, window in spatial]
+    reaches = [sweep.reach for sweep in (*sweeps, across)]
     products = output.size * math.prod(window.size for window in windows)
-    instructions = (products + output.size * formula.cost) / lanes
+    instructions = (usual(products) + output.usual_size * formula.cost) / lanes
     # A small image's producer shared out its channels, which are then in the right core's cache.
-    is_small = output.extent(range(2, x.rank)) <= _SMALL_IMAGE
+    is_small = usual(output.extent(range(2, x.rank))) <= _SMALL_IMAGE
     return Stage(
         "depthwise",
         plan,

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from lowtide.ir import Node, ops
+from lowtide.ir.dims import Dim
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import BFLOAT16
 from lowtide.kernels.place.views import View
@@ -31,8 +32,8 @@ class Lookup:
 
     data: View
     indices: View
-    stride: int
-    length: int
+    stride: Dim
+    length: Dim
 
     @property
     def accesses(self) -> list[Access]:
@@ -110,4 +111,4 @@ class Formula:
         return self.output.dtype == BFLOAT16 and all(source.dtype != BFLOAT16 for source in sources)
 
     def cycles(self, processor: Processor) -> float:
-        return self.output.size / processor.isa.lanes * self.cost / processor.model.arithmetic_rate
+        return self.output.usual_size / processor.isa.lanes * self.cost / processor.model.arithmetic_rate

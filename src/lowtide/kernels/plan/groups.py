@@ -1,4 +1,4 @@
-"""From a static graph to a list of stages."""
+"""From a graph to a list of stages."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ from dataclasses import replace
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir import Graph, Node, ops
-from lowtide.ir.dims import static
+from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from lowtide.kernels.place.attention import Attention, fuse_attention
 from lowtide.kernels.place.fusion import Group, fuse
-from lowtide.kernels.place.placer import concat_parts
+from lowtide.kernels.place.placer import concat_parts, same_place
 from lowtide.kernels.place.rewrites import reduce_to_kernels
+from lowtide.kernels.place.state import results_of, updates_in_place
 from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan import pooling, reductions, rows
+from lowtide.kernels.plan.attention import plan_attention
 from lowtide.kernels.plan.context import Context
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.layers import plan_conv, plan_linear, plan_matmul
-from lowtide.kernels.plan.maps import map_stage, pad_stage
+from lowtide.kernels.plan.maps import iota_stage, map_stage, pad_stage
 from lowtide.kernels.plan.packed.stages import plan_packed
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.plan.unfused import UNFUSED_PLANNERS
@@ -26,26 +29,46 @@ _SHARED_REDUCTION_BYTES = 128 << 10
 _MAX_PARTS = 8  # of a reduction that threads share
 
 
-def plan_stages(graph: Graph, processor: Processor) -> list[Stage]:
+def plan_stages(graph: Graph, processor: Processor, threads: int = 1) -> list[Stage]:
     for node in graph.nodes:
         if isinstance(node.op, ops.Foreign) or node.dtype == FLOAT64:
             raise UnsupportedError(f"the cpu target has no kernel for {node.origin}, which gives {node.type}")
-    graph = reduce_to_kernels(graph)
-    context, groups = Context(graph, processor), fuse(graph)
+    graph = reduce_to_kernels(fuse_attention(graph))
+    context, groups = Context(graph, processor, threads), fuse(graph)
+    in_place = dict(updates_in_place(graph, groups))
     for node in graph.operations:
         group = groups.get(node)
+        if node in in_place:
+            context.overwrite(node, context.view(in_place[node]))
         context.origin = (group.seed or node).origin if group else node.origin
-        if node.type.size == 0:
+        if 0 in node.shape:
             context.allocate(node, range(node.rank))
         elif type(node.op) in UNFUSED_PLANNERS:
             UNFUSED_PLANNERS[type(node.op)](context, node)
+        elif isinstance(node.op, ops.Iota):
+            context.add(iota_stage(context.allocate(node, [0]), node.op.start, processor))
+        elif isinstance(node.op, Attention):
+            plan_attention(context, node)
         elif group is None:
             _plan_movement(context, node)
         elif node is group.root:
             _plan_group(context, group)
-    for node, result in zip(graph.outputs, context.results, strict=True):
+    for node, result in zip(results_of(graph), context.results, strict=True):
         context.copy(result, context.view(node))
+    _store_state(context, graph)
     return context.stages
+
+
+def _store_state(context: Context, graph: Graph) -> None:
+    """A next value that is a view of some state, as in a swap, is set aside before any is written."""
+    moves = []
+    for state, node in graph.state:
+        destination, source = context.view(state), context.view(node)
+        if source.buffer.is_state and not same_place(destination, source):
+            source = context.converted(source, source.order, source.dtype, source.quant)
+        moves.append((destination, source))
+    for move in moves:
+        context.copy(*move)
 
 
 def _plan_group(context: Context, group: Group) -> None:
@@ -96,7 +119,7 @@ def _plan_elementwise(context: Context, group: Group) -> None:
     sources = [*group.operands, *(node.inputs[0] for node in group.lookups)]
     views = [context.view(node) for node in sources if not node.is_constant]
     order = max(views, key=lambda view: view.nbytes).order if views else range(group.root.rank)
-    if views and max(view.size for view in views) < static(group.root.type.size) and not group.lookups:
+    if views and max(view.usual_size for view in views) < usual(group.root.type.size) and not group.lookups:
         order = range(group.root.rank)
     context.add(map_stage(context.formula(group, order, any_layout=not group.lookups), context.processor))
 
@@ -111,15 +134,15 @@ def _poolable(context: Context, x: View, op: ops.Pool | ops.PoolIndices) -> View
     if has_lanes and pooling.pools_along_lanes(window, x.shape[axis], context.processor):
         return x
     others = [other for other in x.order if other not in op.axes]
-    return context.with_innermost(x, others) if x.extent(others) > 1 else x
+    return context.with_innermost(x, others) if x.extent(others) != 1 else x
 
 
 def _plan_reduce(context: Context, group: Group, x: View, op: ops.Reduce) -> None:
     """A large tensor with few results is reduced in two steps, so that threads can share the first."""
     formula, processor = context.formula(group, x.order), context.processor
-    outermost = next((axis for axis in x.order if x.shape[axis] > 1), None)
+    outermost = next((axis for axis in x.order if x.shape[axis] != 1), None)
     is_float = bool(x.quant) or x.dtype.kind not in "iu"
-    few = formula.output.size <= (2 * processor.isa.lanes if x.order[-1] not in op.axes else 1)
+    few = formula.output.usual_size <= (2 * processor.isa.lanes if x.order[-1] not in op.axes else 1)
     if outermost in op.axes and few and is_float and x.nbytes >= _SHARED_REDUCTION_BYTES:
         assert outermost is not None
         length = x.shape[outermost]
@@ -139,12 +162,12 @@ def _plan_movement(context: Context, node: Node) -> None:
     match node.op:
         case ops.Concat():
             computed = [context.view(source) for source in node.inputs if not source.is_constant] or [x]
-            whole = context.allocate(node, max(computed, key=lambda view: view.size).order, any_layout=True)
+            whole = context.allocate(node, max(computed, key=lambda view: view.usual_size).order, any_layout=True)
             for source, part in zip(node.inputs, concat_parts(node, whole), strict=True):
                 context.copy(part, context.view(source, whole.order))
         case ops.Pad(pads, value) if node.shape != x.shape:
             output = context.allocate(node, x.order, any_layout=True)
-            context.add(pad_stage(output, x, [static(before) for before, _ in pads], value, context.processor))
+            context.add(pad_stage(output, x, [before for before, _ in pads], value, context.processor))
         case ops.Scatter(axis):
             output = context.allocate(node, x.order)
             if not x.stores_like(output):
@@ -158,14 +181,14 @@ def _plan_view(context: Context, node: Node, x: View) -> None:
     view: View | None = x
     match node.op:
         case ops.Reshape():
-            view = x.reshaped(node.type.sizes)
+            view = x.reshaped(node.shape)
         case ops.Transpose(order):
             view = x.transposed(order)
         case ops.Broadcast():
-            view = x.broadcast(node.type.sizes)
+            view = x.broadcast(node.shape)
         case ops.Slice(starts, sizes, steps):
             for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
-                view = x = x.sliced(axis, static(start), static(size), step)
+                view = x = x.sliced(axis, start, size, step)
     if view is None:
         _copy_reshaped(context, node, x)
     elif node.quant == node.inputs[0].quant:
@@ -179,8 +202,8 @@ def _copy_reshaped(context: Context, node: Node, x: View) -> None:
     orders = [tuple(range(node.rank)), *([ops.channels_last_order(node.rank)] if node.rank > 2 else [])]
 
     def innermost_stride(order: ops.Order) -> float:
-        view = dense(node.type.sizes, node.dtype, order=order).reshaped(x.shape)
-        return view.strides[x.order[-1]] if view else float("inf")
+        view = dense(node.shape, node.dtype, order=order).reshaped(x.shape)
+        return upper_bound(view.strides[x.order[-1]]) if view else float("inf")
 
     order = min(orders, key=innermost_stride)
     destination = context.allocate(node, order).reshaped(x.shape)

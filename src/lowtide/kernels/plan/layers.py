@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowtide.ir import Node, Quant, Sliding, ops
+from lowtide.ir.dims import Dim, static, usual
+from lowtide.ir.dims import product as multiplied
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.kernels.abi import Region
@@ -84,9 +86,9 @@ def _operand_format(x: View, microkernel: Microkernel) -> tuple[DType, Quant | N
 def _left_operand(context: Context, x: View, order: Sequence[int], microkernel: Microkernel, groups: int = 1) -> View:
     """`x` as a product reads it: in its format, and with the last axis of `order` contiguous where that matters."""
     dtype, quant = _operand_format(x, microkernel)
-    suits = x.is_contiguous_along(order[-1]) or (dtype == FLOAT32 and x.shape[order[-1]] < 8)
+    suits = x.is_contiguous_along(order[-1]) or (dtype == FLOAT32 and usual(x.shape[order[-1]]) < 8)
     # A dot product of integers reads up to a step past a group of a row, which only the arena has room for.
-    has_tail = x.shape[order[-1]] // groups % microkernel.depth
+    has_tail = x.shape[order[-1]] // groups % microkernel.depth != 0
     overruns = has_tail and not microkernel.needs_whole_steps and x.buffer.region != Region.ARENA
     if suits and not overruns and (x.dtype, x.quant) == (dtype, quant):
         return x
@@ -95,7 +97,7 @@ def _left_operand(context: Context, x: View, order: Sequence[int], microkernel: 
 
 def _add_product(context: Context, name: str, product: Product, source: Access) -> None:
     is_even = len(merge_axes(product.row_axes, [product.left])) <= 1
-    if must_unfold(product.microkernel, product.depth[-1].length, is_even=is_even):
+    if must_unfold(product.microkernel, usual(product.depth[-1].length), is_even=is_even):
         stage, product, source = unfolded(product, source, context.processor)
         context.add(stage)
     context.add(product_stage(name, product, source, context.processor))
@@ -107,7 +109,7 @@ def _right_operand(context: Context, view: View) -> View:
     return context.converted(view, range(view.rank), FLOAT32, None)
 
 
-def _rows_of(x: View, shape: Sequence[int]) -> View:
+def _rows_of(x: View, shape: Sequence[Dim]) -> View:
     """`x` with a product's shape: it stays put along the last axis."""
     return x.sliced(x.rank - 1, 0, 1).broadcast(shape)
 
@@ -147,9 +149,12 @@ def plan_matmul(context: Context, group: Group, node: Node) -> None:
 def plan_conv(context: Context, group: Group, node: Node) -> None:
     assert isinstance(node.op, ops.Conv)
     x, groups, is_constant = context.view(node.inputs[0]), node.op.groups, node.inputs[1].is_constant
-    windows = [window.trimmed(length) for window, length in zip(node.op.windows, x.shape[2:], strict=True)]
+    windows = [
+        window.trimmed(length) if isinstance(length, int) else window
+        for window, length in zip(node.op.windows, x.shape[2:], strict=True)
+    ]
     formula = context.formula(group, ops.channels_last_order(node.rank))
-    if is_constant and groups == x.shape[1] == formula.output.shape[1] > 1 and windows[-1].size <= depthwise.MAX_WIDTH:
+    if is_constant and 1 < groups == x.shape[1] == formula.output.shape[1] and windows[-1].size <= depthwise.MAX_WIDTH:
         _plan_depthwise(context, formula, node, x, windows)
         return
     microkernel = choose_microkernel(node, context.processor)
@@ -175,7 +180,7 @@ def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windo
     channels = node.inputs[1].data[0].size // math.prod(window.size for window in flat_windows)
     tiling = choose_tiling(context.processor, flat.output.shape, channels, flat_windows)
     # Frames become images, which strides can say only if they go on evenly from one video to the next.
-    is_ragged = x.shape[0] > 1 and flat.output.shape[0] > x.shape[0] and not windows[0].is_identity
+    is_ragged = x.shape[0] not in (1, flat.output.shape[0]) and not windows[0].is_identity
     if tiling is None or is_ragged:
         return False
     if needs_depth_padding(windows):
@@ -197,6 +202,11 @@ def _padded(context: Context, x: View, windows: Sequence[Sliding], microkernel: 
     return padded
 
 
+def _skips_taps(window: Sliding, length: Dim) -> bool:
+    _, counts = window.cells(max(usual(length), window.span - sum(window.pad)))
+    return bool(counts.mean() < _WORTH_SKIPPING * window.size)
+
+
 def _plan_direct(
     context: Context,
     formula: Formula,
@@ -209,7 +219,7 @@ def _plan_direct(
     integer, output = microkernel.is_integer, formula.output
     lengths, x = x.shape[2:], _padded(context, x, windows, microkernel, groups)
     filters = Filters.of(node, integer=integer) if node.inputs[1].is_constant else None
-    if filters and (factor := merge_factor(groups, output.shape[1] // groups, context.processor.isa.lanes)) > 1:
+    if filters and (factor := merge_factor(groups, static(output.shape[1]) // groups, context.processor.isa.lanes)) > 1:
         filters, groups = filters.merged(groups, factor), groups // factor
     spatial = list(zip(windows, x.strides[2:], strict=True))
     patch = replace(
@@ -223,7 +233,7 @@ def _plan_direct(
     taps = {}
     if not (x.quant and x.quant.zero_point):  # otherwise the sum's correction counts on the padding
         for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
-            if (axis,) in runs[:-1] and window.cells(length)[1].mean() < _WORTH_SKIPPING * window.size:
+            if (axis,) in runs[:-1] and _skips_taps(window, length):
                 taps[runs.index((axis,))] = Taps(axis, window, length)
     if not depth or (microkernel.left != FLOAT32 and depth[-1].stride != 1):
         depth.append(Run(1, 1))
@@ -255,7 +265,7 @@ def _computed_filters(context: Context, weight: View, groups: int, depth_order: 
     grouped = weight.reshaped((groups, weight.shape[0] // groups, *weight.shape[1:]))
     assert grouped
     moved = grouped.transposed([0, *(axis + 1 for axis in depth_order), 1])
-    shape = (groups, math.prod(weight.shape[1:]), moved.shape[-1])
+    shape = (groups, multiplied(weight.shape[1:]), moved.shape[-1])
     matrices = context.converted(moved, range(moved.rank), FLOAT32, None).reshaped(shape)
     assert matrices
     return matrices

@@ -1,10 +1,11 @@
-"""Elementwise stages: formulas, copies between layouts, and padding."""
+"""Elementwise stages: formulas, copies between layouts, padding and counting."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowtide.ir.dims import Dim, usual
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula, Lookup
 from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis
@@ -30,11 +31,18 @@ class PadPlan:
 
     output: View
     source: View
-    before: Sequence[int]
+    before: Sequence[Dim]
     value: float
     padded: Sequence[int]
     loops: Sequence[Loop]
     row_axis: int | None
+
+
+@dataclass(frozen=True)
+class IotaPlan:
+    output: View
+    start: Dim
+    loops: Sequence[Loop]
 
 
 def _lanes(formula: Formula, processor: Processor) -> int:
@@ -47,10 +55,10 @@ def _lanes(formula: Formula, processor: Processor) -> int:
 
 def _row_axis(view: View) -> int | None:
     """The outermost axis within an image, if the images are outermost and its rows are long."""
-    longer = [axis for axis in view.order if view.shape[axis] > 1 or axis == 0]
-    if len(longer) < 3 or longer[0] != 0 or view.extent(longer[2:]) < _BANDED_ROW or view.shape[longer[1]] < 4:
+    longer = [axis for axis in view.order if view.shape[axis] != 1 or axis == 0]
+    if len(longer) < 3 or longer[0] != 0 or usual(view.extent(longer[2:])) < _BANDED_ROW:
         return None
-    return longer[1]
+    return longer[1] if usual(view.shape[longer[1]]) >= 4 else None
 
 
 def _images_and_rows(output: View, axis: int) -> list[WorkAxis]:
@@ -63,7 +71,7 @@ def map_stage(formula: Formula, processor: Processor) -> Stage:
     crosses = axis is not None and any(v.strides[axis] == 1 and v.strides[output.order[-1]] for v in formula.inputs)
     if axis is None or looks_up or crosses:
         plan, work = MapPlan(formula), shared_loop(plan_walk(formula.views, output.order, lanes).loops)
-    elif output.shape[1] >= _SLICED_VECTORS * lanes and all(view.strides[1] in (0, 1) for view in formula.views):
+    elif usual(output.shape[1]) >= _SLICED_VECTORS * lanes and all(view.strides[1] in (0, 1) for view in formula.views):
         plan = MapPlan(formula, axis, by_channels=True)
         work = [*_images_and_rows(output, axis), WorkAxis.over("channels", output, (1,), lanes)]
     else:
@@ -83,9 +91,14 @@ def map_stage(formula: Formula, processor: Processor) -> Stage:
     )
 
 
-def pad_stage(output: View, source: View, before: Sequence[int], value: float, processor: Processor) -> Stage:
+def iota_stage(output: View, start: Dim, processor: Processor) -> Stage:
+    loops = [Loop((0,), output.shape[0], processor.isa.lanes)]
+    return Stage("iota", IotaPlan(output, start, loops), output, shared_loop(loops), [], cycles=output.usual_size)
+
+
+def pad_stage(output: View, source: View, before: Sequence[Dim], value: float, processor: Processor) -> Stage:
     """Copy `source` into `output`, `before` cells in on each axis, and fill the rest."""
-    padded = [axis for axis in output.order if output.shape[axis] > source.shape[axis]]
+    padded = [axis for axis in output.order if output.shape[axis] != source.shape[axis]]
     outer, row_axis = output.order[: output.order.index(padded[-1])], _row_axis(output)
     if row_axis is not None and row_axis in outer and 0 in outer and 0 not in padded:
         loops = [Loop((axis,), output.shape[axis]) for axis in outer if axis not in (0, row_axis)]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lowtide.ir import Sliding
+from lowtide.ir.dims import Dim, Symbolic, static, upper_bound, usual
+from lowtide.ir.dims import product as multiplied
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.machine.microkernel import Microkernel
@@ -20,6 +21,11 @@ from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.processor import Processor
 
 _LEAST_CHUNK_TILES = 4
+# A tile is chosen as if dynamic sizes were these: rows that every height divides, in lines that none does. Columns
+# are taken to be few, since those that remain go one vector at a time.
+_ANY_ROWS = 720_720
+_ANY_WIDTH = 1009
+_ANY_VECTORS = 3
 
 
 class Taps(NamedTuple):
@@ -27,7 +33,7 @@ class Taps(NamedTuple):
 
     axis: int
     window: Sliding
-    length: int
+    length: Dim
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,27 @@ class Product:
     column_axis: int
     batch_axes: Order = ()
     groups: int = 1
-    group_stride: int = 0
+    group_stride: Dim = 0
     taps: Mapping[int, Taps] = field(default_factory=dict)
 
     @property
-    def batches(self) -> int:
+    def batches(self) -> Dim:
         return self.formula.output.extent(self.batch_axes) * self.groups
 
     @property
-    def terms(self) -> int:
-        return math.prod(run.length for run in self.depth)
+    def terms(self) -> Dim:
+        return multiplied(run.length for run in self.depth)
+
+
+class Extents(NamedTuple):
+    """A `ProductShape` whose sizes may be dynamic."""
+
+    rows: Dim
+    columns: Dim
+    steps: Dim
+    width: Dim
+    row_bytes: Dim
+    is_even: bool
 
 
 @dataclass(frozen=True)
@@ -70,7 +87,7 @@ class ProductPlan:
 
     product: Product
     microkernel: Microkernel
-    shape: ProductShape
+    shape: Extents
     loops: Sequence[Run]
     tile: Tile
     chunk: int
@@ -82,10 +99,22 @@ class ProductPlan:
         """The columns of a tile."""
         return self.tile.vectors * self.microkernel.lanes
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether a line of rows may end within a tile."""
+        return self.shape.width % self.tile.rows != 0
 
-def _shape(product: Product, steps: int) -> ProductShape:
+    @property
+    def heights(self) -> list[int]:
+        """Of the tiles. Dynamic rows may be fewer than one tile has, so they get lower ones too."""
+        rows = self.tile.rows
+        has_lower = self.is_ragged and isinstance(self.shape.rows, Symbolic)
+        return sorted({rows, ceil_div(rows, 2), 1}, reverse=True) if has_lower else [rows]
+
+
+def _shape(product: Product, steps: Dim) -> Extents:
     output, left, axes = product.formula.output, product.left, product.row_axes
-    return ProductShape(
+    return Extents(
         rows=output.extent(axes),
         columns=output.shape[product.column_axis] // product.groups,
         steps=steps,
@@ -95,28 +124,42 @@ def _shape(product: Product, steps: int) -> ProductShape:
     )
 
 
+def _choose_tile(processor: Processor, microkernel: Microkernel, shape: Extents) -> Tile:
+    def taken(dim: Dim, stand_in: int) -> int:
+        return min(upper_bound(dim), stand_in) if isinstance(dim, Symbolic) else dim
+
+    rows, columns = taken(shape.rows, _ANY_ROWS), taken(shape.columns, _ANY_VECTORS * microkernel.lanes)
+    has_one_pointer = isinstance(shape.row_bytes, int)
+    width = shape.width if has_one_pointer and isinstance(shape.width, int) else _ANY_WIDTH
+    typical = ProductShape(
+        rows, columns, usual(shape.steps), width, taken(shape.row_bytes, 0), shape.is_even and has_one_pointer
+    )
+    tile = choose_tile(processor.model, microkernel, typical)
+    return tile._replace(cycles=tile.cycles * (usual(shape.rows) / rows) * (usual(shape.columns) / columns))
+
+
 def _plan(product: Product, processor: Processor) -> ProductPlan:
     formula, microkernel, left, model = product.formula, product.microkernel, product.left, processor.model
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
-    shape = _shape(product, math.prod(run.length for run in loops))
-    tile = choose_tile(model, microkernel, shape)
+    shape = _shape(product, multiplied(run.length for run in loops))
+    tile = _choose_tile(processor, microkernel, shape)
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):
         folded = formula.output.quant if formula.integer_limits else None
-        packed = pack_matrices(product.right, microkernel, inner.length, block, left.quant, folded)
+        packed = pack_matrices(product.right, microkernel, static(inner.length), block, left.quant, folded)
         right = packed.panels
     else:
         right, packed = product.right, None
 
-    if shape.columns <= block:
-        chunk = shape.rows
-    elif right.nbytes // product.batches <= model.resident_bytes:
+    if upper_bound(shape.columns) <= block:
+        chunk = upper_bound(shape.rows)
+    elif right.nbytes // usual(product.batches) <= model.resident_bytes:
         chunk = tile.rows
     else:
         # Neighbouring windows overlap, so a row brings only some of its terms into the cache.
-        fresh_terms = max(loops[-1].length * microkernel.depth, product.terms // 2)
+        fresh_terms = max(usual(loops[-1].length) * microkernel.depth, usual(product.terms) // 2)
         cached_rows = model.private_cache // 3 // (fresh_terms * left.dtype.itemsize)
         chunk = max(cached_rows // tile.rows, _LEAST_CHUNK_TILES) * tile.rows
     return ProductPlan(product, microkernel, shape, loops, tile, chunk, right, packed)
@@ -130,7 +173,7 @@ def _work(plan: ProductPlan) -> list[WorkAxis]:
         batches = WorkAxis("batches", (product.column_axis,), product.groups, unit=shape.columns)
     return [
         batches,
-        WorkAxis("rows", product.row_axes, shape.rows, rows, steps_back=shape.width % rows != 0),
+        WorkAxis("rows", product.row_axes, shape.rows, rows, steps_back=plan.is_ragged, is_exact=len(plan.heights) > 1),
         WorkAxis("columns", (product.column_axis,), shape.columns, plan.block),
     ]
 
@@ -142,7 +185,8 @@ def product_stage(name: str, product: Product, source: Access, processor: Proces
     # The model's rates are fitted with the left operand charged for one term of each row.
     reads = [replace(source, charged=product.left.nbytes), *map(Access, rights), *formula.accesses]
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
-    by_columns = plan.right.nbytes // product.batches > plan.shape.rows * plan.loops[-1].length * 4
+    batches = usual(product.batches)
+    by_columns = plan.right.nbytes // batches > usual(plan.shape.rows) * usual(plan.loops[-1].length) * 4
     has_bands = plan.packed is not None and len(axes) > 1 and axes[0] == 0
     return Stage(
         f"{name} {plan.tile.rows}x{plan.block}",
@@ -150,7 +194,7 @@ def product_stage(name: str, product: Product, source: Access, processor: Proces
         formula.output,
         _work(plan),
         reads,
-        cycles=plan.tile.cycles * product.batches + formula.cycles(processor),
+        cycles=plan.tile.cycles * batches + formula.cycles(processor),
         flops=2 * formula.output.size * product.terms,
         sharing=("batches", "columns", "rows") if by_columns else (),
         row_axis=axes[1] if has_bands else None,

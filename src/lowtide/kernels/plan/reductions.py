@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import ops
+from lowtide.ir.dims import usual
 from lowtide.kernels.place.views import View, merge_axes
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis
@@ -53,7 +54,7 @@ def _reads(formula: Formula, x: View, axes: Sequence[int]) -> list[Access]:
 
 
 def _cycles(x: View, processor: Processor) -> float:
-    return max(x.nbytes / processor.model.private_rate, x.size / processor.isa.lanes)
+    return max(x.nbytes / processor.model.private_rate, x.usual_size / processor.isa.lanes)
 
 
 def _rows_at_once(length: int, results: int, lanes: int) -> int:
@@ -73,13 +74,14 @@ def reduce_stage(formula: Formula, x: View, op: ops.Reduce, processor: Processor
     output, lanes = formula.output, processor.isa.lanes
     groups = merge_axes([axis for axis in x.order if axis in op.axes], [x])
     runs = [Run(x.extent(group), x.strides[group[-1]]) for group in groups]
-    along_lanes = bool(runs) and x.order[-1] in op.axes and runs[-1].length > 3
+    along_lanes = bool(runs) and x.order[-1] in op.axes and usual(runs[-1].length) > 3
     if along_lanes:
-        tile = _rows_at_once(runs[-1].length, output.size, lanes)
+        tile = _rows_at_once(usual(runs[-1].length), output.usual_size, lanes)
     else:
-        tile = lanes * _vectors_at_once(output.size // lanes, processor.isa.registers)
+        tile = lanes * _vectors_at_once(output.usual_size // lanes, processor.isa.registers)
     loops = _kept_loops(formula, x, op.axes, tile)
     by_channels = loops[-1].axes == (1,) and op.axes[0] > 1 and not along_lanes and output.size == x.extent((0, 1))
+    by_channels = by_channels and isinstance(x.shape[1], int)
     if by_channels:
         work = [WorkAxis.over("images", output, (0,)), WorkAxis.over("channels", output, (1,), lanes)]
     else:

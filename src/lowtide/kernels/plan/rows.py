@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import ops
+from lowtide.ir.dims import usual
 from lowtide.ir.ops import Order
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula
@@ -52,7 +53,7 @@ def _whole_rows(view: View, axes: Order) -> Access:
 
 
 def _cycles(x: View, axes: Order, per_vector: float, processor: Processor) -> float:
-    return x.size / processor.isa.lanes * per_vector + x.size / x.extent(axes) * processor.model.row_cycles
+    return x.usual_size * (per_vector / processor.isa.lanes + processor.model.row_cycles / usual(x.extent(axes)))
 
 
 def softmax_stage(formula: Formula, x: View, op: ops.Softmax, processor: Processor) -> Stage:
@@ -74,5 +75,5 @@ def scatter_stage(output: View, x: View, indices: View, axis: int, processor: Pr
     """`x` and `output` store their elements alike."""
     plan = ScatterPlan(output, x, indices, axis, _row_loops([x, indices, output], (axis,)))
     reads = [_whole_rows(view, (axis,)) for view in (indices, x)]
-    cycles = 3 * x.size + output.size / processor.isa.lanes
+    cycles = 3 * x.usual_size + output.usual_size / processor.isa.lanes
     return Stage("scatter", plan, output, shared_loop(plan.loops), reads, cycles)

@@ -12,11 +12,14 @@ from functools import cached_property
 from typing import TypeAlias
 
 from lowtide.ir import Origin
+from lowtide.ir.dims import Dim, upper_bound
+from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.abi import Region
+from lowtide.kernels.deferred import Amount, greatest, least
 from lowtide.kernels.place.views import Buffer, View
 
-Span: TypeAlias = tuple[int, int]  # the first, and the one after the last
+Span: TypeAlias = tuple[Amount, Amount]  # the first, and the one after the last
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,21 @@ class WorkAxis:
 
     A cell of the output belongs to index `flat // unit % size`, where `flat` is its row-major index over `axes`.
     With `steps_back`, a span may start and end anywhere: its last granule moves back to end where the span does.
+    If it `is_exact` too, it never moves back past the span's start.
     """
 
     name: str
     axes: Order
-    size: int
+    size: Dim
     granule: int = 1
-    unit: int = 1
+    unit: Dim = 1
     steps_back: bool = False
+    is_exact: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is never cut."""
+        return upper_bound(self.size) <= self.granule and not self.is_exact
 
     @staticmethod
     def over(name: str, output: View, axes: Order, granule: int = 1) -> WorkAxis:
@@ -46,29 +56,28 @@ class Reach:
 
     axis: int
     output_axis: int
-    span: int = 1
+    span: Dim = 1
     stride: int = 1
-    pad: int = 0
+    pad: Dim = 0
     unit: int = 1
 
-    def cells(self, outputs: Span, length: int) -> Span:
+    def cells(self, outputs: Span, length: Dim) -> Span:
         """Held to an axis of `length` cells, and never empty."""
         first = outputs[0] // self.unit * self.stride - self.pad
         last = (outputs[1] - 1) // self.unit * self.stride - self.pad + self.span - 1
-        return min(max(first, 0), length - 1), min(max(last, 0), length - 1) + 1
+        return least(greatest(first, 0), length - 1), least(greatest(last, 0), length - 1) + 1
 
 
 @dataclass(frozen=True)
-class ListedReach:
-    """Cell `i` of `output_axis` needs the operand's `axis` from `firsts[i]` up to `ends[i]`."""
+class BinReach:
+    """The operand's `axis` is shared evenly among the `bins` cells of `output_axis`, as in adaptive pooling."""
 
     axis: int
     output_axis: int
-    firsts: Sequence[int]
-    ends: Sequence[int]
+    bins: Dim
 
-    def cells(self, outputs: Span, length: int) -> Span:
-        return min(self.firsts[slice(*outputs)]), max(self.ends[slice(*outputs)])
+    def cells(self, outputs: Span, length: Dim) -> Span:
+        return outputs[0] * length // self.bins, ceil_div(outputs[1] * length, self.bins)
 
 
 def in_step(axes: Iterable[int]) -> list[Reach]:
@@ -84,20 +93,20 @@ class Access:
     """
 
     view: View
-    reaches: Sequence[Reach | ListedReach] = ()
+    reaches: Sequence[Reach | BinReach] = ()
     charged: int | None = None
 
     @property
     def traffic(self) -> int:
         return self.view.nbytes if self.charged is None else self.charged
 
-    def following(self, output_axis: int | None) -> Reach | ListedReach | None:
+    def following(self, output_axis: int | None) -> Reach | BinReach | None:
         return next((reach for reach in self.reaches if reach.output_axis == output_axis), None)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`plan` has the algorithm's own choices, and its type selects the emitter. `cycles` is an estimate for one core.
+    """`plan` has the algorithm's own choices, and its type selects the emitter. `cycles` estimates the usual sizes.
 
     `reads` has every operand but the small or seldom read constants that an emitter makes for itself.
     `sharing` names the work axes by how cheaply threads share them, if that is not their own order.
@@ -112,7 +121,7 @@ class Stage:
     work: Sequence[WorkAxis]
     reads: Sequence[Access]
     cycles: float
-    flops: int = 0
+    flops: Dim = 0
     sharing: Sequence[str] = ()
     row_axis: int | None = None
     sliced_by: str | None = None

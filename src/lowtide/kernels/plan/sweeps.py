@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lowtide.ir import Window
+from lowtide.ir import Adaptive, Sliding, Window
+from lowtide.ir.dims import Dim, lower_bound, upper_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.kernels.place.views import lookup_table
-from lowtide.kernels.plan.stage import ListedReach
+from lowtide.kernels.plan.stage import BinReach, Reach, WorkAxis
 
 
 @dataclass
@@ -54,6 +56,28 @@ def stretches(window: Window, length: int, tile: int, detail: np.ndarray) -> lis
     return result
 
 
+def whole_windows(window: Sliding, outputs: int) -> Stretch:
+    """The pattern of a tile that meets no padding."""
+    return Stretch(0, 0, [output * window.stride for output in range(outputs)], [window.size] * outputs)
+
+
+@dataclass(frozen=True)
+class RowTiling:
+    """How the outputs of a window's innermost axis are unrolled. Its work axis counts tiles of `tile` outputs.
+
+    A static row has its `stretches`. A dynamic one has none: it takes `wide` tiles at once where they meet no padding,
+    and elsewhere one at a time, with a check of every cell.
+    """
+
+    tile: int
+    stretches: Sequence[Stretch] = ()
+    wide: int = 1
+
+    def work(self, axis: int, outputs: Dim, *, is_shared: bool) -> WorkAxis:
+        tiles = ceil_div(outputs, self.tile)
+        return WorkAxis("tiles", (axis,), tiles, granule=self.wide if is_shared else upper_bound(tiles), unit=self.tile)
+
+
 def even_tile(size: int, largest: int, multiple: int = 1) -> int:
     """A tile, no larger than `largest`, that cuts `size` into nearly equal parts."""
     parts = ceil_div(size, largest)
@@ -71,16 +95,32 @@ class Column:
 
 
 class Sweep:
-    """A window on an axis that a kernel walks at run time."""
+    """A window on an axis that a kernel walks at run time. Each window has from `fewest` to `most` cells.
 
-    def __init__(self, axis: int, window: Window, length: int) -> None:
-        self.axis, self.window, self.length = axis, window, length
-        firsts, counts = window.cells(length)
-        self.first, self.count = Column(firsts), Column(counts)
-        self.outputs, self.fewest, self.most = len(counts), int(counts.min()), int(counts.max())
+    A static one has `columns`: each output's first cell, and its count of them.
+    """
+
+    def __init__(self, axis: int, window: Window, length: Dim) -> None:
+        self.axis, self.window, self.length, self.outputs = axis, window, length, window.output_size(length)
+        self.columns: tuple[Column, Column] | None = None
+        if isinstance(length, int) and isinstance(self.outputs, int):
+            firsts, counts = window.cells(length)
+            self.columns = Column(firsts), Column(counts)
+            self.fewest, self.most = int(counts.min()), int(counts.max())
+        elif isinstance(window, Adaptive):
+            self.fewest, self.most = 1, ceil_div(upper_bound(length), max(lower_bound(self.outputs), 1)) + 1
+        else:
+            meets_data = window.dilation == 1 and max(window.pad) < window.size
+            self.fewest, self.most = window.size if window.pad == (0, 0) else int(meets_data), window.size
 
     @property
-    def reach(self) -> ListedReach:
-        firsts, counts = self.first.values, self.count.values
-        ends = firsts + np.maximum((counts - 1) * self.window.dilation + 1, 0)
-        return ListedReach(self.axis, self.axis, firsts.tolist(), ends.tolist())
+    def usual_cells(self) -> int:
+        if self.columns or isinstance(self.window, Sliding):
+            return self.most
+        return ceil_div(usual(self.length), usual(self.outputs))
+
+    @property
+    def reach(self) -> Reach | BinReach:
+        if isinstance(window := self.window, Adaptive):
+            return BinReach(self.axis, self.axis, window.outputs)
+        return Reach(self.axis, self.axis, window.span, window.stride, window.pad[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from lowtide.ir.dims import Dim, usual
 from lowtide.ir.ops import Order
 from lowtide.kernels.place.views import View, merge_axes
 from lowtide.kernels.plan.stage import WorkAxis
@@ -16,15 +17,15 @@ _LEAST_TRANSPOSED = 4  # cells on each side of a block that is worth transposing
 class Run(NamedTuple):
     """One loop of the sum: `length` elements of the left operand, `stride` apart."""
 
-    length: int
-    stride: int
+    length: Dim
+    stride: Dim
 
 
 class Loop(NamedTuple):
     """Over the `size` cells of some axes, a `tile` at a time."""
 
     axes: Order
-    size: int
+    size: Dim
     tile: int = 1
 
 
@@ -52,21 +53,20 @@ def plan_walk(views: Sequence[View], axes: Sequence[int], lanes: int) -> Walk:
     *outer, inner = loops
     axis = inner.axes[-1]
     rows_adjoin = outer and output.strides[outer[-1].axes[-1]] == inner.size * output.strides[axis]
-    if rows_adjoin and inner.size <= lanes // 2:
+    if rows_adjoin and isinstance(inner.size, int) and inner.size <= lanes // 2:
         return Walk([*outer[:-1], outer[-1]._replace(tile=lanes)], short_row=inner)
     inner = inner._replace(tile=lanes)
-    strided = [view for view in views[1:] if abs(view.strides[axis]) > _LEAST_TRANSPOSED]
+    strided = [view for view in views[1:] if abs(usual(view.strides[axis])) > _LEAST_TRANSPOSED]
     for across in outer:
         crossed = [view for view in strided if view.strides[across.axes[-1]] == 1]
-        if crossed and across.size >= _LEAST_TRANSPOSED:
+        if crossed and usual(across.size) >= _LEAST_TRANSPOSED:
             others = [loop for loop in outer if loop is not across]
             return Walk([*others, across._replace(tile=lanes), inner], crossed=crossed)
     return Walk([*outer, inner])
 
 
 def shared_loop(loops: Sequence[Loop]) -> list[WorkAxis]:
-    """The work of a nest, in which threads share one loop."""
-    if not loops:
-        return []
-    loop = max(loops, key=lambda loop: min(loop.size // loop.tile, _ENOUGH_TILES))
-    return [WorkAxis("part", loop.axes, loop.size, loop.tile)]
+    """The work of a nest, in which threads share one loop. Where that may turn out short, they can share any."""
+    ranked = sorted(loops, key=lambda loop: -min(usual(loop.size) // loop.tile, _ENOUGH_TILES))
+    shared = ranked[:1] if all(isinstance(loop.size, int) for loop in loops) else ranked
+    return [WorkAxis(f"part{rank or ''}", loop.axes, loop.size, loop.tile) for rank, loop in enumerate(shared)]

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from typing import NamedTuple
 
+from lowtide.ir.dims import static
 from lowtide.ir.memory import ceil_div
 from lowtide.kernels.abi import Region
+from lowtide.kernels.deferred import known
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.place.views import Buffer
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.schedule.bands import Banding
-from lowtide.kernels.schedule.chains import Demand, Link, chain_step, channel_slices
-from lowtide.kernels.schedule.steps import Step, divide, plain_step
+from lowtide.kernels.schedule.chains import Demand, Link, channel_slices
+from lowtide.kernels.schedule.steps import WHOLE, divide, nth_span
 
 _KEPT_FRACTION = 0.75  # of the private cache, that one task's weights and buffers may fill and still stay for the next
 _UNHIDDEN_FRACTION = 1 / 8  # of the time to stream weights, that arithmetic does not cover
@@ -36,19 +37,23 @@ def _share(*, is_cut: bool, by_channels: bool) -> Share:
 
 
 class Option(NamedTuple):
-    """A way to run the last `length` stages as one step. It reads `own` bytes once, and `common` on every thread."""
+    """A way to run the last `length` stages as one step. It reads `own` bytes once, and `common` on every thread.
+
+    A chain has `bands` and `slices`.
+    """
 
     cycles: float
     length: int
     share: Share
     own: float
     common: float
-    make: Callable[[], Step]
+    bands: int = 0
+    slices: int = 0
 
 
 @dataclass(frozen=True)
 class StepCosts:
-    """`weight_rate` is that of the level which holds all the program's weights."""
+    """Of static stages. `weight_rate` is that of the level which holds all the program's weights."""
 
     model: MachineModel
     threads: int
@@ -80,12 +85,13 @@ class StepCosts:
 
     def plain(self, stage: Stage) -> Option:
         """The stage as a step of its own."""
-        parts, busiest = divide(stage, self.model, self.threads)
-        main = next((name for name in stage.axes if parts[name] > 1), None)
+        division = divide(stage, self.model, self.threads)
+        busiest = known(division.busiest) / WHOLE
+        main = next((name for name in stage.axes if division.parts[name] != 1), None)
         share = _share(is_cut=main is not None, by_channels=main == stage.sliced_by)
         has_bands = stage.row_axis is not None
         # A cut of the outermost axis gives each thread its own matrices, which suits neither neighbour.
-        by_matrix = has_bands and stage.flops > 0 and main == stage.work[0].name
+        by_matrix = has_bands and stage.flops != 0 and main == stage.work[0].name
         shares_weights = share == Share.CHANNELS or by_matrix or not has_bands
         weights = stage.weight_bytes * (busiest if shares_weights else 1)
         cycles = max(stage.cycles * busiest, weights / self.weight_rate) + self._output(stage)
@@ -95,16 +101,17 @@ class StepCosts:
         common = max((view.nbytes for view in Banding(stage).mixed), default=0) if share == Share.CHANNELS else 0
         if by_matrix and share == Share.ROWS:
             cycles += self._remote((read + stage.output.nbytes) / self.threads)
-        return Option(cycles, 1, share, max(read - common, 0), common, partial(plain_step, stage, parts))
+        return Option(cycles, 1, share, max(read - common, 0), common)
 
     def chains(self, links: Sequence[Link], band_count: int, slice_count: int) -> Iterator[Option]:
         """An option for each length of the chain, judged by the tallest of its bands nearest the middle."""
         model, last = self.model, links[0].banding
-        images, bands = last.stage.output.shape[0], last.cut(band_count)
-        demand = Demand(last, max(bands[len(bands) // 2 :: -1], key=lambda band: band[1] - band[0]))
+        images, bands = static(last.stage.output.shape[0]), known(last.most_bands(band_count))
+        earlier = (last.band(bands, index) for index in range(bands // 2, -1, -1))
+        demand = Demand(last, max(earlier, key=lambda band: known(band[1] - band[0])))
         is_sliced = slice_count > 1
-        share = _share(is_cut=len(bands) * images * slice_count > 1, by_channels=is_sliced)
-        turns = ceil_div(len(bands) * images * slice_count, self.threads)
+        share = _share(is_cut=bands * images * slice_count > 1, by_channels=is_sliced)
+        turns = ceil_div(bands * images * slice_count, self.threads)
         cold_turns = min(ceil_div(slice_count, self.threads), turns)
 
         # A task's cycles with its weights far away, in the shared cache, and in its own.
@@ -116,9 +123,9 @@ class StepCosts:
             slices = channel_slices(links[:length], slice_count) if is_sliced else None
             if is_sliced and slices is None:
                 return
-            width = max(end - first for first, end in slices) / slices[-1][1] if slices and link.sliced else 1
-            first, end = demand.rows(link)
-            fraction = (end - first) / banding.height / images * width
+            width = known(nth_span(*slices, 0)[1]) / slices.channels if slices and link.sliced else 1
+            first, end = map(known, demand.rows(link))
+            fraction = (end - first) / static(banding.height) / images * width
 
             arithmetic = stage.cycles * fraction * banding.overwork(end - first) + model.call_cycles
             own_weights = stage.weight_bytes * width
@@ -143,4 +150,4 @@ class StepCosts:
                     reads[view.buffer] = view.nbytes, is_sliced and (view in banding.mixed or not link.sliced)
             own = sum(size for size, is_common in reads.values() if not is_common)
             common = sum(size for size, is_common in reads.values() if is_common)
-            yield Option(cycles, length, share, own, common, partial(chain_step, links[:length], band_count, slices))
+            yield Option(cycles, length, share, own, common, bands, slice_count)

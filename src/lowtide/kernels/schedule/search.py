@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from lowtide.ir.memory import ceil_div
+from lowtide.ir.dims import static, usual
+from lowtide.ir.memory import align
+from lowtide.kernels.deferred import Amount, defer, deferred, greatest, if_below, known
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.plan.stage import Stage
-from lowtide.kernels.schedule.chains import Link, longest_chains
+from lowtide.kernels.schedule.bands import Banding
+from lowtide.kernels.schedule.binding import Binding
+from lowtide.kernels.schedule.chains import Link, chain_step, channel_slices, longest_chains
 from lowtide.kernels.schedule.costs import Option, Share, StepCosts
-from lowtide.kernels.schedule.steps import Step
+from lowtide.kernels.schedule.steps import Step, cycles_of, divide, plain_step
 
 _MAX_TASKS = 8192
 _BANDS_PER_THREAD = (2, 3, 4, 7, 14, 28, 56, 128)  # worth trying, besides one
@@ -28,8 +33,8 @@ class _Path(NamedTuple):
 
 def _chain_options(costs: StepCosts, links: Sequence[Link]) -> Iterator[Option]:
     last, threads = links[0].banding, costs.threads
-    images = last.stage.output.shape[0]
-    most = min(ceil_div(last.height, last.granule), _MAX_TASKS // images)
+    images = static(last.stage.output.shape[0])
+    most = known(last.most_bands(_MAX_TASKS // images))
     if not most:
         return
     image_bytes = sum(link.stage.output.nbytes for link in links) // images
@@ -41,11 +46,42 @@ def _chain_options(costs: StepCosts, links: Sequence[Link]) -> Iterator[Option]:
             yield from costs.chains(links, 1, count * threads)
 
 
-def choose_steps(stages: Sequence[Stage], model: MachineModel, threads: int) -> list[Step]:
+def _dynamic_bands(links: Sequence[Link], option: Option, model: MachineModel, threads: int) -> Amount:
+    """Bands about as tall as at the usual sizes, and so many that each thread has its share of the tasks."""
+    last = links[0].banding
+    height = usual(last.height)
+    bands = greatest((deferred(last.height) * option.bands + height // 2) // height, 1) if option.bands > 1 else 1
+    cycles = sum(cycles_of(link.stage) for link in links)
+    used = if_below(cycles, int(model.least_shared_cycles), 1, threads)
+    return align(bands, used // defer("gcd", last.stage.output.shape[0] * option.slices, used))
+
+
+def _step(stage: Stage, links: Sequence[Link], option: Option, costs: StepCosts, *, dynamic: bool) -> Step:
+    if not option.bands:
+        return plain_step(stage, divide(stage, costs.model, costs.threads).parts, dynamic=dynamic)
+    links = links[: option.length]
+    is_static = all(isinstance(size, int) for link in links for size in link.stage.output.shape)
+    bands = option.bands if is_static else _dynamic_bands(links, option, costs.model, costs.threads)
+    return chain_step(
+        links, bands, channel_slices(links, option.slices) if option.slices > 1 else None, dynamic=dynamic
+    )
+
+
+def choose_steps(stages: Sequence[Stage], model: MachineModel, threads: int, *, dynamic: bool = False) -> list[Step]:
+    """A dynamic program's steps are those that suit its usual sizes. Each call cuts them into tasks for its own."""
+    chains = judged_chains = list(longest_chains(stages))
+    judged = stages
+    if dynamic:
+        twin = Binding(usual).stage
+        banding = cache(lambda stage: Banding(twin(stage)))
+        judged = list(map(twin, stages))
+        judged_chains = [
+            [it._replace(stage=twin(it.stage), banding=banding(it.stage)) for it in links] for links in chains
+        ]
     in_cache = sum(stage.weight_bytes for stage in stages) < model.shared_cache
     costs = StepCosts(model, threads, model.shared_rate if in_cache else model.memory_rate)
     best: list[dict[Share, _Path]] = [{Share.CALLER: _Path(0, None, Share.CALLER)}]
-    for stage, links in zip(stages, longest_chains(stages), strict=True):
+    for stage, links in zip(judged, judged_chains, strict=True):
         paths: dict[Share, _Path] = {}
         for option in [costs.plain(stage), *(_chain_options(costs, links) if links else [])]:
             for before, path in best[-option.length].items():
@@ -57,7 +93,7 @@ def choose_steps(stages: Sequence[Stage], model: MachineModel, threads: int) -> 
     steps, end = [], len(stages)
     path = min(best[end].values(), key=lambda path: path.cycles)
     while path.option:
-        steps.append(path.option.make())
+        steps.append(_step(stages[end - 1], chains[end - 1], path.option, costs, dynamic=dynamic))
         end -= path.option.length
         path = best[end][path.before]
     return steps[::-1]

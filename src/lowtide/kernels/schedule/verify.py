@@ -1,4 +1,4 @@
-"""Proving a schedule right, from what its stages declare.
+"""Proving a static schedule right, from what its stages declare. `Binding` makes one of a dynamic schedule.
 
 It plays every call on a shadow of memory, in which each byte remembers what it holds. That takes time in proportion to
 the tensors, so tests run it and loading does not.
@@ -12,6 +12,7 @@ from __future__ import annotations
 import numpy as np
 
 from lowtide.kernels.abi import Region
+from lowtide.kernels.deferred import known
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.stage import Access, Span, WorkAxis
 from lowtide.kernels.schedule.scratch import Schedule
@@ -30,44 +31,46 @@ def _require(condition: bool | np.bool_, problem: str) -> None:
         raise ScheduleError(problem)
 
 
-def _span_done(axis: WorkAxis, span: Span) -> Span:
+def _span_done(axis: WorkAxis, span: Span) -> tuple[int, int]:
     """What a kernel computes when it is given this span."""
-    first, end = span
-    _require(0 <= first < end <= axis.size, f"has {axis.name} {span}, of {axis.size}")
-    if axis.size <= axis.granule:
-        return 0, axis.size
+    first, end, size = map(known, (*span, axis.size))
+    _require(0 <= first < end <= size, f"has {axis.name} {span}, of {axis.size}")
+    if axis.is_whole:
+        return 0, size
+    if axis.is_exact:
+        return first, end
     if axis.steps_back:
         _require(end >= axis.granule, f"steps back out of bounds from {axis.name} {span}")
         return min(first, end - axis.granule), end
     is_whole = first % axis.granule == 0 and (end % axis.granule == 0 or end == axis.size)
     _require(is_whole, f"cuts a granule of {axis.granule} with {axis.name} {span}")
-    return span
+    return first, end
 
 
 def written_cells(call: StageCall) -> np.ndarray:
     """A mask over the stage's output."""
-    shape = call.stage.output.shape
+    shape = call.stage.output.sizes
     indices, mask = np.indices(shape, sparse=True), np.ones(shape, bool)
     for work in call.stage.work:
         first, end = _span_done(work, call.spans[work.name])
         flat = np.zeros((), np.int64)
         for axis in work.axes:
             flat = flat * shape[axis] + indices[axis]
-        index = flat // work.unit % work.size
+        index = flat // known(work.unit) % known(work.size)
         mask &= (first <= index) & (index < end)
     return mask
 
 
 def read_cells(access: Access, written: np.ndarray) -> np.ndarray:
     """A mask over the operand, from one over the output."""
-    shape, reaches = access.view.shape, sorted(access.reaches, key=lambda reach: reach.axis)
+    shape, reaches = access.view.sizes, sorted(access.reaches, key=lambda reach: reach.axis)
     followed = [reach.output_axis for reach in reaches]
     mask = np.moveaxis(written, followed, range(len(reaches))).any(tuple(range(len(reaches), written.ndim)))
     for at, reach in enumerate(reaches):
         outputs = np.moveaxis(mask, at, 0)
         cells = np.zeros((shape[reach.axis], *outputs.shape[1:]), bool)
         for output in np.flatnonzero(outputs.reshape(len(outputs), -1).any(1)).tolist():
-            cells[slice(*reach.cells((output, output + 1), len(cells)))] |= outputs[output]
+            cells[slice(*map(known, reach.cells((output, output + 1), len(cells))))] |= outputs[output]
         mask = np.moveaxis(cells, 0, at)
     whole = [axis for axis in range(len(shape)) if all(reach.axis != axis for reach in reaches)]
     return np.broadcast_to(np.expand_dims(mask, whole), shape)
@@ -75,9 +78,9 @@ def read_cells(access: Access, written: np.ndarray) -> np.ndarray:
 
 def _positions(view: View, cells: np.ndarray) -> np.ndarray:
     """The bytes of these cells, in the view's buffer."""
-    elements = np.argwhere(cells) @ np.array(view.strides, np.int64) + view.offset
+    elements = np.argwhere(cells) @ np.array(view.strides, np.int64) + known(view.offset)
     positions = (elements[:, None] * view.dtype.itemsize + np.arange(view.dtype.itemsize)).ravel()
-    _require(((positions >= 0) & (positions < view.buffer.size)).all(), "goes out of a buffer's bounds")
+    _require(((positions >= 0) & (positions < known(view.buffer.size))).all(), "goes out of a buffer's bounds")
     return positions
 
 
@@ -97,8 +100,11 @@ class _Player:
         touched = dict.fromkeys(buffer for stage in stages for buffer in stage.traffic)
         self.buffers = {buffer: number for number, buffer in enumerate(touched)}
         written = (stage.output.buffer for stage in stages)
-        self.outputs = {buffer: _Shadow(buffer.size) for buffer in written if buffer.region >= Region.ARGUMENTS}
-        self.arena, self.local = _Shadow(schedule.arena.size), _Shadow(schedule.local.size)
+        self.outputs = {buffer: _Shadow(known(buffer.size)) for buffer in written if buffer.region >= Region.ARGUMENTS}
+        for buffer, shadow in self.outputs.items():
+            if buffer.is_state:
+                shadow.content[:] = np.arange(len(shadow.content)) + (self.buffers[buffer] << _POSITION_BITS)
+        self.arena, self.local = _Shadow(known(schedule.arena.size)), _Shadow(known(schedule.local.size))
         self.step = self.task = self.first_task = 0
 
     def _locate(self, call: StageCall, view: View, cells: np.ndarray) -> tuple[_Shadow | None, np.ndarray, np.ndarray]:
@@ -106,13 +112,13 @@ class _Player:
         buffer, positions = view.buffer, _positions(view, cells)
         shadow, places = self.outputs.get(buffer), positions
         if buffer in call.shifts:
-            places = positions + call.shifts[buffer]
-            room = self.schedule.steps[self.step].local[buffer]
+            places = positions + known(call.shifts[buffer])
+            room = known(self.schedule.steps[self.step].local[buffer])
             _require(((places >= 0) & (places < room)).all(), "goes out of the bounds of its task's buffer")
-            shadow, places = self.local, places + self.schedule.local.offsets[buffer]
+            shadow, places = self.local, places + known(self.schedule.local.offsets[buffer])
         elif buffer.region == Region.ARENA:
             _require(buffer in self.schedule.arena.offsets, "uses a buffer that has no place")
-            shadow, places = self.arena, positions + self.schedule.arena.offsets[buffer]
+            shadow, places = self.arena, positions + known(self.schedule.arena.offsets[buffer])
         if shadow:
             _require(((places >= 0) & (places < len(shadow.content))).all(), "goes out of its region's bounds")
         return shadow, places, positions + (self.buffers[buffer] << _POSITION_BITS)
@@ -133,6 +139,7 @@ class _Player:
             raise ScheduleError("writes to a constant")
         stage, is_same = self.stages[call.stage], shadow.content[places] == content
         if all(access.view != call.stage.output for access in call.stage.reads):  # otherwise it updates in place
+            is_same &= (shadow.stage[places] == stage) | (not call.stage.output.buffer.is_state)
             _require((shadow.stage[places[is_same]] == stage).all(), "writes what another stage has written")
         if shadow is not self.local:
             _require((shadow.step[places[~is_same]] < self.step).all(), "overwrites what its own step uses")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
+from lowtide.ir.dims import Dim, Symbolic, upper_bound
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue, type_name
 
 # Rare enough that even the innermost loops behind the branch do not compete for registers.
 _RARELY = f', !prof !{{!"branch_weights", i32 1, i32 {1 << 30}}}'
+_MOST_INVERTED = 1 << 24  # a divisor whose reciprocal, in 63 bits, is exact for any index of memory
 
 
 def _literal(number: float, element: str) -> str:
@@ -31,6 +33,7 @@ class FunctionBuilder:
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._known: dict[str, SsaValue] = {}
+        self._at_entry: dict[str, SsaValue] = {}
         self._block = "start"
         self._count = 0
 
@@ -62,6 +65,12 @@ class FunctionBuilder:
         self._entry.append(f"{value.name} = {text}")
         return value
 
+    def invariant(self, element: str, text: str) -> SsaValue:
+        """A pure instruction on constants and other such values. It runs once, before all else."""
+        if text not in self._at_entry:
+            self._at_entry[text] = self.at_entry(element, text)
+        return self._at_entry[text]
+
     def symbol(self, name: str) -> SsaValue:
         return SsaValue(self, "ptr", 0, f"@{name}")
 
@@ -88,7 +97,26 @@ class FunctionBuilder:
         return SsaValue(self, element, len(numbers), f"<{items}>")
 
     def integer(self, index: Index) -> SsaValue:
+        if isinstance(index, Symbolic):
+            return self.size(index)
         return index.value if isinstance(index, Offset) else self.constant(index, "i64")
+
+    def size(self, dim: Symbolic) -> SsaValue:
+        """The dimension's value in this call, as an `invariant`."""
+        raise NotImplementedError("only a kernel is given sizes")
+
+    def quotient(self, dividend: SsaValue, divisor: Dim) -> SsaValue:
+        """Of numbers that are not negative. A dynamic divisor is inverted once, since dividing is slow."""
+        if isinstance(divisor, int):
+            return self.pure("i64", 0, f"udiv {dividend}, {divisor}")
+        is_zero = self.invariant("i1", f"icmp eq {self.size(divisor)}, 0")
+        nonzero = self.invariant("i64", f"select {is_zero}, i64 1, {self.size(divisor)}")
+        if upper_bound(divisor) > _MOST_INVERTED:
+            return self.pure("i64", 0, f"udiv {dividend}, {nonzero.name}")
+        below = self.invariant("i64", f"udiv i64 {(1 << 63) - 1}, {nonzero.name}")
+        reciprocal = self.invariant("i64", f"add {below}, 1")
+        wide = (dividend + dividend).convert("zext", "i128") * reciprocal.convert("zext", "i128")
+        return (wide >> 64).convert("trunc", "i64")
 
     def smaller(self, a: Index, b: Index) -> Index:
         if isinstance(a, int) and isinstance(b, int):
@@ -100,8 +128,12 @@ class FunctionBuilder:
             return max(a, b)
         return Offset(self.integer(a).apply("smax", self.integer(b)))
 
-    def address(self, pointer: SsaValue, index: Index, itemsize: int = 1) -> SsaValue:
+    def address(self, pointer: SsaValue, index: Index, itemsize: Dim = 1) -> SsaValue:
         """`itemsize` is the distance between items, which is negative where they run backwards."""
+        if isinstance(itemsize, Symbolic):
+            index, itemsize = index * itemsize, 1
+        if isinstance(index, Symbolic):
+            index = Offset(self.size(index))
         if itemsize < 0:
             index, itemsize = index * -1, -itemsize
         if isinstance(index, Offset):
@@ -151,8 +183,8 @@ class FunctionBuilder:
             for old, new in zip(before, state, strict=True)
         ]
 
-    def when_below(self, index: Index, limit: int, *, certain: bool) -> AbstractContextManager[None]:
-        return nullcontext() if certain else self.when(self.integer(index) < limit)
+    def when_below(self, index: Index, limit: Index, *, certain: bool) -> AbstractContextManager[None]:
+        return nullcontext() if certain else self.when(self.integer(index) < self.integer(limit))
 
     @contextmanager
     def repeat(self, state: list[SsaValue]) -> Iterator[list[SsaValue]]:
@@ -194,13 +226,18 @@ class FunctionBuilder:
         state[:] = carried[1:]
 
     def tiles(
-        self, size: int, tile: int, span: tuple[Index, Index] | None = None, state: list[SsaValue] | None = None
+        self, size: Dim, tile: int, span: tuple[Index, Index] | None = None, state: list[SsaValue] | None = None
     ) -> Iterator[tuple[Index, int]]:
         """The start and length of each tile of an axis: a loop of whole ones, then the remainder.
 
-        `span` limits it to a part of the axis that starts on a tile and ends on one or at the end.
+        `span` limits it to a part of the axis that starts on a tile and ends on one or at the end. The remainder of
+        a dynamic axis is a loop over single cells.
         """
         start, stop = span or (0, size)
+        if isinstance(size, Symbolic):
+            rest = yield from self.whole_tiles(size, tile, (start, stop), state)
+            yield from ((index, 1) for index in (self.loop(rest, stop, 1, state) if tile > 1 else ()))
+            return
         whole = size - size % tile
         if whole:
             for index in self.loop(start, stop if whole == size else self.smaller(stop, whole), tile, state):
@@ -211,9 +248,20 @@ class FunctionBuilder:
         elif whole < size:
             yield whole, size - whole
 
+    def whole_tiles(
+        self, size: Dim, tile: int, span: tuple[Index, Index], state: list[SsaValue] | None
+    ) -> Generator[tuple[Index, int], None, Index]:
+        """A loop over those that fit in a span. It returns where they end."""
+        start, stop = span
+        if upper_bound(size) < tile:
+            return start
+        end = Offset(self.integer(stop)) - (Offset(self.integer(stop)) - start) % tile
+        yield from ((index, tile) for index in self.loop(start, end, tile, state))
+        return end
 
-def module_text(functions: Mapping[str, str], declarations: Iterable[str], exported: str) -> str:
+
+def module_text(functions: Mapping[str, str], declarations: Iterable[str], *exported: str) -> str:
     """`functions` maps each one's result type and name, such as `void @f`, to the text that follows."""
     linkage = {True: "", False: "internal "}
-    definitions = [f"define {linkage[head.endswith('@' + exported)]}{head}{body}" for head, body in functions.items()]
+    definitions = [f"define {linkage[head.split('@')[-1] in exported]}{head}{body}" for head, body in functions.items()]
     return "\n".join([*sorted(declarations), *definitions])

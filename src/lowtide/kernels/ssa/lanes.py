@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from lowtide.kernels.ssa.values import SsaValue
+from lowtide.kernels.ssa.values import Code, Index, SsaValue
 
 Combine: TypeAlias = Callable[[SsaValue, SsaValue], SsaValue]
 
@@ -64,7 +64,16 @@ def fold_tree(values: Sequence[SsaValue], combine: Combine) -> SsaValue:
     return combine(fold_tree(values[:middle], combine), fold_tree(values[middle:], combine))
 
 
-def keep_first(vector: SsaValue, count: int, filler: float) -> SsaValue:
+def first_lanes(code: Code, count: Index, lanes: int) -> SsaValue:
+    """A mask that is true before lane `count`."""
+    if isinstance(count, int):
+        return code.vector([lane < count for lane in range(lanes)], "i1")
+    return code.vector(range(lanes), "i32") < code.integer(count).convert("trunc", "i32").splat(lanes)
+
+
+def keep_first(vector: SsaValue, count: Index, filler: float) -> SsaValue:
     """The vector with every lane from `count` on replaced."""
+    if not isinstance(count, int):
+        return first_lanes(vector.code, count, vector.lanes).select(vector, filler)
     picks: list[int | None] = [lane if lane < count else lane + vector.lanes for lane in range(vector.lanes)]
     return vector.shuffle(vector.like(filler), picks)

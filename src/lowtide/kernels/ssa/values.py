@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
+from lowtide.ir.dims import Dim
+
 _FLOATS = ("half", "float", "double")
 _UNKNOWN = "this value is not known until the code runs: branch with `when`, or choose with `select`"
 
@@ -17,6 +19,12 @@ class Code(Protocol):
     def constant(self, number: float, element: str, lanes: int = 0) -> SsaValue: ...
 
     def intrinsic(self, name: str, element: str, lanes: int, arguments: Sequence[SsaValue]) -> SsaValue: ...
+
+    def vector(self, numbers: Sequence[float], element: str) -> SsaValue: ...
+
+    def integer(self, index: Index) -> SsaValue: ...
+
+    def quotient(self, dividend: SsaValue, divisor: Dim) -> SsaValue: ...
 
 
 def type_name(element: str, lanes: int) -> str:
@@ -158,9 +166,15 @@ class Offset:
     def __add__(self, other: Index) -> Offset:
         if isinstance(other, Offset):
             return Offset(self.base + other.base, self.constant + other.constant)
-        return Offset(self.base, self.constant + other)
+        if isinstance(other, int):
+            return Offset(self.base, self.constant + other)
+        return Offset(self.base + self.base.code.integer(other), self.constant)
 
-    def __mul__(self, factor: int) -> Index:
+    def __mul__(self, factor: Index) -> Index:
+        if not isinstance(factor, int):
+            # Neighbouring rows then share one product, and their distances are the same in every turn of a loop.
+            product = Offset(self.base * self.base.code.integer(factor))
+            return product + factor * self.constant
         if factor in (0, 1):
             return self if factor else 0
         return Offset(self.base * factor, self.constant * factor)
@@ -168,17 +182,17 @@ class Offset:
     def __sub__(self, other: Index) -> Offset:
         return self + other * -1
 
-    def __rsub__(self, other: int) -> Index:
+    def __rsub__(self, other: Dim) -> Index:
         return self * -1 + other
 
-    def __floordiv__(self, divisor: int) -> Index:
+    def __floordiv__(self, divisor: Dim) -> Index:
         """Of a value that is not negative."""
         if divisor == 1:
             return self
-        return Offset(self.base.code.pure("i64", 0, f"udiv {self.value}, {divisor}"))
+        return Offset(self.base.code.quotient(self.value, divisor))
 
-    def __mod__(self, divisor: int) -> Index:
-        return self - self // divisor * divisor if divisor > 1 else 0
+    def __mod__(self, divisor: Dim) -> Index:
+        return 0 if divisor == 1 else self - self // divisor * divisor
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -187,4 +201,4 @@ class Offset:
         return self.base + self.constant if self.constant else self.base
 
 
-Index: TypeAlias = Offset | int
+Index: TypeAlias = Offset | Dim

@@ -1,4 +1,4 @@
-"""Everything that running one set of shapes takes: machine code, its table and its weights."""
+"""Everything that running a graph takes: machine code, its table and its weights."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ import xxhash
 
 from lowtide.forking import delaying_fork
 from lowtide.ir import Graph
-from lowtide.kernels.abi import RUN_TASK, StepSummary
+from lowtide.kernels.abi import MEASURE, RUN_TASK, StepSummary
 from lowtide.kernels.link import compile_object
+from lowtide.kernels.place.state import results_of
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import module_text
 from lowtide.runtime.cpu import cache
@@ -23,14 +24,16 @@ from lowtide.runtime.cpu.memory import allocate
 if TYPE_CHECKING:
     from lowtide.kernels.generate import Generated
 
-ArraySpec = tuple[list[int], str]  # shape and dtype
+ArraySpec = tuple[list[int], str]  # shape and dtype. A dynamic tensor has its largest shape
 
-# Other shapes and other loads of a model mostly pack the same weights.
+# Other methods and other loads of a model mostly pack the same weights.
 _weights_in_use: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class ImageHeader:
+    """It repeats much of `Generated`. The last `state_pairs` inputs are written in place, and are not `outputs`."""
+
     inputs: list[ArraySpec]
     outputs: list[ArraySpec]
     arena_bytes: int
@@ -39,6 +42,10 @@ class ImageHeader:
     steps: list[StepSummary]
     weights_digest: str
     code_bytes: int
+    table_start: int
+    state_pairs: int
+    measured_words: int
+    problems: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,13 +64,13 @@ class Image:
 
     @staticmethod
     def link(graph: Graph, generated: Generated, processor: Processor) -> Image:
-        code = compile_object(module_text(generated.functions, generated.declarations, RUN_TASK), processor)
+        code = compile_object(module_text(generated.functions, generated.declarations, RUN_TASK, MEASURE), processor)
         table, weights = allocate(generated.tables.size), allocate(generated.weights.size)
         generated.tables.write(table)
         generated.weights.write(weights)
         digest = xxhash.xxh3_128_hexdigest(weights.data)
         inputs, outputs = (
-            [(list(n.type.sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.outputs)
+            [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, results_of(graph))
         )
         description = ImageHeader(
             inputs,
@@ -74,6 +81,10 @@ class Image:
             generated.steps,
             digest,
             len(code),
+            generated.table_start,
+            graph.state_pairs,
+            generated.measured_words,
+            generated.problems,
         )
         return Image(description, code, table, _weights_in_use.setdefault(digest, weights))
 

@@ -1,4 +1,4 @@
-"""A graph for the host processor, specialised for each set of input shapes that it meets."""
+"""A graph, made ready to run on the host processor."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ import numpy as np
 from lowtide.errors import GraphError, InputError
 from lowtide.forking import delaying_fork
 from lowtide.ir import Graph
+from lowtide.ir.dims import DynamicSizeError
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.serialize import decode_graph
 from lowtide.ir.sizes import bind_sizes
 from lowtide.kernels.processor import Processor, host_processor
 from lowtide.runtime.cores import available_cores, permitted_cores
 from lowtide.runtime.cpu import cache
-from lowtide.runtime.cpu.executable import Executable
+from lowtide.runtime.cpu.executable import Executable, Shapes
 from lowtide.runtime.cpu.image import Image
 from lowtide.runtime.cpu.memory import out_of_memory
 from lowtide.runtime.cpu.self_check import trusted
 from lowtide.runtime.delegate import Delegate, Runner
 
-MAX_SHAPES = 64  # specialisations that a dynamic model keeps loaded
+_REMEMBERED_SHAPES = 64
 
 _Encoded = bytes | bytearray | memoryview
-Shapes = tuple[tuple[int, ...], ...]
 
 
 def _build(graph: Graph, name: str | None, processor: Processor, threads: int) -> Image:
@@ -40,6 +40,7 @@ def _build(graph: Graph, name: str | None, processor: Processor, threads: int) -
 
 @delaying_fork()
 def _specialized(graph: Graph, name: str | None, processor: Processor, threads: int, shapes: Shapes) -> Executable:
+    """Code for these shapes alone, for a graph in which some kernel needs to know a dynamic size."""
     sizes = bind_sizes(graph.inputs, shapes)
     name = name and cache.entry_name(name, shapes)
     if name and (image := Image.fetch(name)):
@@ -81,16 +82,23 @@ class CpuModel:
         threads = min(threads, permitted_cores()) if threads else available_cores()
         name = key and cache.entry_name(key, processor.key, threads)
         self.executable: Callable[[Shapes], Executable]
-        if name and (image := Image.fetch(name)):
-            static = Executable(image)
-        elif (graph := _graph_of(source)).symbols:
-            self.executable = lru_cache(MAX_SHAPES)(partial(_specialized, graph, name, processor, threads))
-            self.run = partial(_run_dynamic, self.executable)
-            return
+        image = Image.fetch(name) if name else None
+        if image is None:
+            graph = _graph_of(source)
+            try:
+                image = _build(graph, name, processor, threads)
+            except DynamicSizeError:
+                self._choose_by_shapes(partial(_specialized, graph, name, processor, threads))
+                return
+        whole = Executable(image)
+        if whole.is_dynamic:
+            self._choose_by_shapes(whole.at)
         else:
-            static = Executable(_build(graph, name, processor, threads))
-        self.executable = lambda shapes: static
-        self.run = static.run
+            self.executable, self.run = lambda shapes: whole, whole.run
+
+    def _choose_by_shapes(self, executable: Callable[[Shapes], Executable]) -> None:
+        self.executable = lru_cache(_REMEMBERED_SHAPES)(executable)
+        self.run = partial(_run_dynamic, self.executable)
 
 
 def open_delegate(delegate: Delegate) -> Runner:

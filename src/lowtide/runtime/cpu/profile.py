@@ -69,11 +69,11 @@ def profile_program(
 ) -> list[StepProfile]:
     inputs = [np.asarray(array, array.dtype.newbyteorder("="), order="C") for array in arrays]
     executable = CpuModel(payload, threads).executable(tuple(array.shape for array in inputs))
-    about, threads = executable.image.description, executable.image.description.threads
+    threads = executable.image.description.threads
     once = executable.step_seconds(inputs, 1).sum()
     times = executable.step_seconds(inputs, int(np.clip(seconds / max(once, 1e-6), 3, 1000)))
     result = []
-    for step, taken in zip(about.steps, np.maximum(times, 1e-9).tolist(), strict=True):
+    for step, taken in zip(executable.steps, np.maximum(times, 1e-9).tolist(), strict=True):
         level = next((size for size in _CACHE_LEVELS if step.bytes <= 2 * size * threads), _CACHE_LEVELS[-1])
         compute = step.flops / peak_operations(threads, integer=step.is_integer)
         result.append(StepProfile(step, taken, compute / taken, step.bytes / peak_bytes(threads, level) / taken))

@@ -16,6 +16,7 @@ from functools import cache
 
 import numpy as np
 
+from lowtide.ir.dims import static
 from lowtide.kernels.emit.kernel import PARTIAL_SUMS, Kernel, Position, VectorSite
 from lowtide.kernels.plan.packing import padded_vectors
 from lowtide.kernels.plan.winograd.planes import Planes
@@ -57,7 +58,7 @@ def _lesser(a: SsaValue, b: SsaValue) -> SsaValue:
 class Guard:
     def __init__(self, planes: Planes, tiling: Tiling, kernel: Kernel) -> None:
         self.planes, self.tiling, self.kernel = planes, tiling, kernel
-        columns, channels = len(planes.weight), planes.x.shape[1]
+        columns, channels = len(planes.weight), static(planes.x.shape[1])
         self.slack = _TOLERANCE**2 * _usual_size(tiling)
 
         @cache

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from lowtide.ir.dims import Dim, upper_bound
 from lowtide.kernels.emit.kernel import Kernel, VectorSite
+from lowtide.kernels.emit.sweeps import clamped_cell
 from lowtide.kernels.emit.winograd.arithmetic import transform_cells
 from lowtide.kernels.plan.winograd.stages import InputTransformPlan
 from lowtide.kernels.plan.winograd.transform import Transform
@@ -11,16 +13,13 @@ from lowtide.kernels.ssa.values import Index, SsaValue
 Cells = list[tuple[Index, SsaValue | None]]
 
 
-def _cells(kernel: Kernel, tile: Index, tiles: int, transform: Transform, pad: int, length: int) -> Cells:
+def _cells(kernel: Kernel, tile: Index, tiles: Dim, transform: Transform, pad: int, length: Dim) -> Cells:
     """Each cell of a tile on one axis, clamped to the image, and for those that can be padding, whether it is data."""
     result: Cells = []
+    overhang = upper_bound((tiles - 1) * transform.outputs - length)
     for step in range(-pad, transform.size - pad):
         cell = tile * transform.outputs + step
-        if step >= 0 and (tiles - 1) * transform.outputs + step < length:
-            result.append((cell, None))
-        else:
-            inside = kernel.integer(cell).below_unsigned(length).splat(kernel.lanes)
-            result.append((kernel.larger(kernel.smaller(cell, length - 1), 0), inside))
+        result.append((cell, None) if 0 <= step < -overhang else clamped_cell(kernel, cell, length))
     return result
 
 

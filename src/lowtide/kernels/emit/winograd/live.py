@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 
+from lowtide.ir.dims import static
 from lowtide.ir.memory import ceil_div
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.winograd.arithmetic import transform_filter
@@ -21,13 +22,13 @@ from lowtide.kernels.ssa.values import Index
 
 def emit_live(kernel: Kernel, plan: LivePlan) -> None:
     output, inputs, filters, (down, across, _) = plan.output, plan.inputs, plan.filters, plan.tiling
-    tiles, channels = output.extent(range(3)), inputs.shape[4]
+    total_tiles, tiles, channels = output.extent(range(3)), plan.group, static(inputs.shape[4])
     # Each row of positions has its point and its scale. The last row, at infinity, takes the filter's last row.
     rows = lookup_table(np.array([[*down.points, 0], down.scales()], np.float32).T)
-    filter_bytes = 4 * filters.strides[1]
+    filter_bytes = 4 * static(filters.strides[1])
     lines = ceil_div(filter_bytes, CACHE_LINE * down.size)
 
-    def emit_row(column: Index, row: Index, filter_rows: Sequence[int]) -> None:
+    def emit_row(column: Index, group: Sequence[Index], row: Index, filter_rows: Sequence[int]) -> None:
         point, scale = (kernel.read(kernel.pointer(rows, row * 2 + at), "float").splat(kernel.lanes) for at in (0, 1))
         panel = column * (filters.strides[0] // kernel.lanes)
         next_panel = kernel.pointer(filters, panel + filters.strides[0])
@@ -46,16 +47,21 @@ def emit_live(kernel: Kernel, plan: LivePlan) -> None:
                 kernel.prefetch(kernel.address(ahead, channel * (filter_bytes // down.size) + line * CACHE_LINE))
             for position, factor in enumerate(transform_filter(across, taps)):
                 for tile in range(tiles):
-                    offset = (row * across.size + position) * inputs.strides[3] + channel + tile * inputs.strides[2]
+                    offset = (
+                        (row * across.size + position) * inputs.strides[3] + channel + group[tile] * inputs.strides[2]
+                    )
                     value = kernel.read(kernel.pointer(inputs, offset), "float").splat(kernel.lanes)
                     totals[position * tiles + tile] = value.fma(factor, totals[position * tiles + tile])
         for index, total in enumerate(totals):
             position, tile = divmod(index, tiles)
-            offset = (row * across.size + position) * output.strides[3] + column + tile * output.strides[2]
+            offset = (row * across.size + position) * output.strides[3] + column + group[tile] * output.strides[2]
             kernel.store(kernel.pointer(output, offset), total * (scale * across.scales()[position]))
 
     for column in kernel.over(kernel.span("columns"), kernel.lanes):
-        emit_row(column, 0, [0])
-        for row in kernel.loop(1, down.size - 1):
-            emit_row(column, row, range(down.taps))
-        emit_row(column, down.size - 1, [down.taps - 1])
+        for first in kernel.loop(0, total_tiles, tiles):
+            # The last group repeats its last tile.
+            group = [kernel.smaller(first + tile, total_tiles - 1) for tile in range(tiles)]
+            emit_row(column, group, 0, [0])
+            for row in kernel.loop(1, down.size - 1):
+                emit_row(column, group, row, range(down.taps))
+            emit_row(column, group, down.size - 1, [down.taps - 1])

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lowtide.ir.dims import lower_bound, static
 from lowtide.kernels.emit.formulas import store_result
 from lowtide.kernels.emit.kernel import PARTIAL_SUMS, Kernel, Position, VectorSite
 from lowtide.kernels.emit.winograd.arithmetic import transform_products
@@ -36,7 +37,7 @@ class _Emitter:
         self.planes, self.products, self.filters, self.kernel = planes, plan.products, plan.filters, kernel
         self.down, self.across, _ = tiling
         _, self.channels, self.height, self.width = planes.formula.output.shape
-        self.bias = padded_vectors((self.channels,), lambda: planes.bias, kernel.lanes)
+        self.bias = padded_vectors((static(self.channels),), lambda: planes.bias, kernel.lanes)
         self.guard = Guard(planes, tiling, kernel)
 
     def emit(self) -> None:
@@ -73,7 +74,8 @@ class _Emitter:
         )
 
     def _store_all(self, block: _Block, grid: list[list[SsaValue]]) -> None:
-        last_row, last_column = (self.height - 1) % self.down.outputs, (self.width - 1) % self.across.outputs
+        last_row = lower_bound((self.height - 1) % self.down.outputs)
+        last_column = lower_bound((self.width - 1) % self.across.outputs)
         for row, line in enumerate(grid):
             with self.kernel.when_below(block.top + row, self.height, certain=row <= last_row):
                 for column, value in enumerate(line):
@@ -111,7 +113,10 @@ class _Emitter:
         totals, panel = [kernel.floats(0)] * PARTIAL_SUMS, channel * (filters.strides[0] // kernel.lanes)
         for tap in kernel.loop(0, down.size * across.size, 1, totals):
             cell = row + tap // across.size - down.pad[0], column + tap % across.size - across.pad[0]
-            inside = [kernel.integer(at).below_unsigned(length) for at, length in zip(cell, x.shape[2:], strict=True)]
+            inside = [
+                kernel.integer(at).below_unsigned(kernel.integer(length))
+                for at, length in zip(cell, x.shape[2:], strict=True)
+            ]
             pixel: Position = {(0,): image, (2,): cell[0], (3,): cell[1]}
             with kernel.when(inside[0] & inside[1], totals):
                 for frame in kernel.loop(0, self.planes.frames, 1, totals):

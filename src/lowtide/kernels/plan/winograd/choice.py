@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from functools import cache, partial
+from statistics import fmean
 
 from lowtide.ir import Sliding
+from lowtide.ir.dims import Shape, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.model import MachineModel
@@ -18,19 +20,20 @@ _MAX_POSITIONS = 36  # rounding errors grow quickly with the size of the transfo
 _WORTHWHILE = 0.9  # of the time that direct convolution takes
 _LEAST_CHANNELS = 8
 _MAX_TAPS = 7
+_SCALES = (0.8, 1, 1.15, 1.45)  # of a dynamic image's usual sides: the choice must not rest on one that tiles well
 # In the innermost loop of a product whose filters are transformed in registers.
 _LIVE_TEMPORARIES = 8
 _LIVE_PREFETCHES = 2
 _LIVE_LOOP_CYCLES = 2
 
 
-def _tiles_at_once(processor: Processor, tiling: Tiling) -> int:
+def tiles_at_once(processor: Processor, tiling: Tiling) -> int:
     return (processor.isa.registers - _LIVE_TEMPORARIES) // tiling.across.size
 
 
 def live_cycles(processor: Processor, tiling: Tiling, tiles: int, channels: int, columns: int) -> float:
     down, across, _ = tiling
-    if tiles > _tiles_at_once(processor, tiling) or down.size == 1:
+    if not 0 < tiles <= tiles_at_once(processor, tiling) or down.size == 1:
         return math.inf
     loads = down.taps * across.taps + _LIVE_PREFETCHES
     transforming = (down.taps - 1) * across.taps + (across.taps - 1) * across.size // 2
@@ -38,6 +41,14 @@ def live_cycles(processor: Processor, tiling: Tiling, tiles: int, channels: int,
     model = processor.model
     step = max(instructions / model.arithmetic_rate, model.multiply_add_latency) + _LIVE_LOOP_CYCLES
     return down.size * step * channels * ceil_div(columns, processor.isa.lanes)
+
+
+def _samples(shape: Shape) -> list[tuple[int, ...]]:
+    images, columns, *sides = shape
+    scaled = (
+        [side if isinstance(side, int) else math.ceil(usual(side) * scale) for side in sides] for scale in _SCALES
+    )
+    return list(dict.fromkeys((usual(images), usual(columns), *sample) for sample in scaled))
 
 
 def _overlapped(model: MachineModel, arithmetic: float, weights: int) -> float:
@@ -49,12 +60,14 @@ def _transforms(taps: int) -> list[Transform]:
     return [Transform(outputs, taps) for outputs in range(1, most_outputs + 1)]
 
 
-def _cycles(processor: Processor, shape: tuple[int, ...], channels: int, tiling: Tiling) -> float:
+def _cycles_at(processor: Processor, shape: tuple[int, ...], channels: int, tiling: Tiling, *, loops: bool) -> float:
+    """With `loops`, filters that are transformed in registers meet the tiles a group at a time."""
     (images, columns, height, width), model = shape, processor.model
     down, across = tiling.tiles(height, width)
     tiles = images * down * across
     if tiling.live_filters:
-        arithmetic = live_cycles(processor, tiling, tiles, channels, columns)
+        group = tiles_at_once(processor, tiling) if loops else tiles
+        arithmetic = live_cycles(processor, tiling, group, channels, columns) * ceil_div(tiles, max(group, 1))
         products = _overlapped(model, arithmetic, tiling.down.taps * tiling.across.taps * channels * columns)
     else:
         product = ProductShape(tiles, columns, channels, across)
@@ -65,10 +78,19 @@ def _cycles(processor: Processor, shape: tuple[int, ...], channels: int, tiling:
     return (products + transforms) * (1 + uneven)
 
 
+def _cycles(processor: Processor, shape: Shape, channels: int, tiling: Tiling) -> float:
+    loops = not all(isinstance(size, int) for size in shape)
+    return fmean(_cycles_at(processor, sample, channels, tiling, loops=loops) for sample in _samples(shape))
+
+
+def _direct_cycles(processor: Processor, shape: tuple[int, ...], terms: int) -> float:
+    (images, columns, height, width), model = shape, processor.model
+    product = ProductShape(images * height * width, columns, terms, width)
+    return _overlapped(model, choose_tile(model, processor.isa.float_microkernel, product).cycles, terms * columns)
+
+
 @cache
-def choose_tiling(
-    processor: Processor, shape: tuple[int, ...], channels: int, windows: tuple[Sliding, Sliding]
-) -> Tiling | None:
+def choose_tiling(processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding]) -> Tiling | None:
     """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic."""
     if channels < _LEAST_CHANNELS or any(
         w.stride > 1 or w.dilation > 1 or w.size == 2 or w.size > _MAX_TAPS for w in windows
@@ -76,8 +98,6 @@ def choose_tiling(
         return None
     if any(max(window.pad) >= window.size for window in windows):  # the guard needs a pixel in each window
         return None
-    images, columns, height, width = shape
-    model, microkernel = processor.model, processor.isa.float_microkernel
     taps = windows[0].size * windows[1].size
     cycles = partial(_cycles, processor, shape, channels)
     choices = [_transforms(window.size) for window in windows]
@@ -85,14 +105,10 @@ def choose_tiling(
     best = min((tiling for tiling in tilings if tiling.positions <= _MAX_POSITIONS), key=cycles, default=None)
     if best is None or taps == 1:
         return None
-    direct = choose_tile(
-        model, microkernel, ProductShape(images * height * width, columns, channels * taps, width)
-    ).cycles
-    return best if cycles(best) < _WORTHWHILE * _overlapped(model, direct, taps * channels * columns) else None
+    direct = fmean(_direct_cycles(processor, sample, channels * taps) for sample in _samples(shape))
+    return best if cycles(best) < _WORTHWHILE * direct else None
 
 
-def winograd_cycles(
-    processor: Processor, shape: tuple[int, ...], channels: int, windows: tuple[Sliding, Sliding]
-) -> float:
+def winograd_cycles(processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding]) -> float:
     tiling = choose_tiling(processor, shape, channels, windows)
     return _cycles(processor, shape, channels, tiling) if tiling else math.inf

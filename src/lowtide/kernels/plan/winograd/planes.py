@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lowtide.ir import Sliding
+from lowtide.ir.dims import Dim
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula
 
@@ -27,7 +28,7 @@ class Planes:
     bias: np.ndarray
     windows: tuple[Sliding, Sliding]
     frames: int = 1
-    frame_stride: int = 0
+    frame_stride: Dim = 0
 
 
 def _is_along_depth(windows: Sequence[Sliding]) -> bool:
@@ -45,7 +46,7 @@ def plane_windows(windows: Sequence[Sliding]) -> tuple[Sliding, Sliding]:
 
 
 def _flattening(windows: Sequence[Sliding]) -> Callable[[View], View | None]:
-    def reordered(view: View, order: Sequence[int], shape: Sequence[int], back: Sequence[int]) -> View | None:
+    def reordered(view: View, order: Sequence[int], shape: Sequence[Dim], back: Sequence[int]) -> View | None:
         flat = view.transposed(order).reshaped(shape)
         return flat and flat.transposed(back)
 
@@ -76,7 +77,8 @@ def as_planes(
     formula: Formula, x: View, weight: np.ndarray, bias: np.ndarray, windows: Sequence[Sliding]
 ) -> Planes | None:
     """`formula` is from `plane_formula`. Frames have their padding in `x` already."""
-    frames, stride, flat_windows = 1, 0, plane_windows(windows)
+    stride: Dim = 0
+    frames, flat_windows = 1, plane_windows(windows)
     if len(windows) == 3 and not _is_along_depth(windows):
         frames, stride = windows[0].size, windows[0].dilation * x.strides[2]
         x = x.sliced(2, 0, formula.output.shape[0] // x.shape[0], windows[0].stride)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lowtide.ir.dims import Dim, static, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.place.views import View, dense, weights
@@ -15,7 +16,7 @@ from lowtide.kernels.plan.packing import Matrices
 from lowtide.kernels.plan.products import Product, product_stage
 from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis, in_step
 from lowtide.kernels.plan.walks import Run
-from lowtide.kernels.plan.winograd.choice import live_cycles
+from lowtide.kernels.plan.winograd.choice import live_cycles, tiles_at_once
 from lowtide.kernels.plan.winograd.planes import Planes
 from lowtide.kernels.plan.winograd.transform import Tiling, transform_cycles
 from lowtide.kernels.processor import Processor
@@ -32,12 +33,13 @@ class InputTransformPlan:
 
 @dataclass(frozen=True)
 class LivePlan:
-    """The products, with `filters` transformed in registers."""
+    """The products, with `filters` transformed in registers, for a `group` of tiles at a time."""
 
     output: View
     inputs: View
     filters: View
     tiling: Tiling
+    group: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class OutputTransformPlan:
     tiling: Tiling
 
 
-def _transformed(tiles: Sequence[int], positions: int, channels: int, lanes: int) -> View:
+def _transformed(tiles: Sequence[Dim], positions: int, channels: int, lanes: int) -> View:
     """Image, tile row, tile column, position, channel. Odd strides, in vectors, spread them over the cache's sets."""
     vectors = ceil_div(channels, lanes) | 1
     view = dense((*tiles, (positions * vectors | 1) * lanes), FLOAT32)
@@ -94,8 +96,12 @@ def _frames(planes: Planes) -> list[View]:
     return [replace(planes.x, offset=planes.x.offset + frame * planes.frame_stride) for frame in range(planes.frames)]
 
 
-def _sharing(tile_rows: int) -> tuple[str, ...]:
-    return ("images", "rows", "channels") if tile_rows >= _SHARED_TILE_ROWS else ("images", "channels", "rows")
+def _sharing(tile_rows: Dim) -> tuple[str, ...]:
+    return ("images", "rows", "channels") if usual(tile_rows) >= _SHARED_TILE_ROWS else ("images", "channels", "rows")
+
+
+def _transform_cycles(transformed: View, processor: Processor) -> float:
+    return transform_cycles(usual(transformed.extent(range(4))), static(transformed.shape[4]), processor)
 
 
 def _input_stage(planes: Planes, output: View, tiling: Tiling, processor: Processor) -> Stage:
@@ -116,7 +122,7 @@ def _input_stage(planes: Planes, output: View, tiling: Tiling, processor: Proces
         output,
         work,
         [Access(x, [*tile, Reach(1, 4, pad=frame * channels)]) for frame, x in enumerate(_frames(planes))],
-        cycles=transform_cycles(output.extent(range(4)), output.shape[4], processor),
+        cycles=_transform_cycles(output, processor),
         sharing=_sharing(output.shape[1]),
         row_axis=1,
         sliced_by="channels",
@@ -124,14 +130,16 @@ def _input_stage(planes: Planes, output: View, tiling: Tiling, processor: Proces
 
 
 def _live_stage(output: View, inputs: View, filters: View, tiling: Tiling, processor: Processor) -> Stage:
-    channels, has_one_image = inputs.shape[4], output.shape[0] == 1
+    channels, tiles = static(inputs.shape[4]), output.extent(range(3))
+    group = tiles if isinstance(tiles, int) else tiles_at_once(processor, tiling)
+    has_one_image = output.shape[0] == 1 and isinstance(tiles, int)
     return Stage(
         f"winograd F({tiling.down.outputs}x{tiling.across.outputs}) live",
-        LivePlan(output, inputs, filters, tiling),
+        LivePlan(output, inputs, filters, tiling, group),
         output,
         [WorkAxis.over("columns", output, (4,), processor.isa.lanes)],
         [Access(inputs, in_step(range(4))), Access(filters)],
-        cycles=live_cycles(processor, tiling, output.extent(range(3)), channels, output.shape[4]),
+        cycles=live_cycles(processor, tiling, group, channels, static(output.shape[4])) * ceil_div(usual(tiles), group),
         flops=2 * output.size * channels,
         row_axis=1 if has_one_image else None,
         sliced_by="columns" if has_one_image else None,
@@ -155,7 +163,7 @@ def _output_stage(planes: Planes, products: View, filters: View, tiling: Tiling,
         output,
         work,
         [*frames, Access(products, tiles), *formula.accesses],
-        cycles=transform_cycles(products.extent(range(4)), products.shape[4], processor) + formula.cycles(processor),
+        cycles=_transform_cycles(products, processor) + formula.cycles(processor),
         sharing=_sharing(products.shape[1]),
         row_axis=2,
         sliced_by="channels",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from lowtide.ir.dims import Dim
 from lowtide.ir.memory import ceil_div
 from lowtide.kernels.processor import Processor
 
@@ -21,6 +22,8 @@ _POINTS: dict[int, tuple[float, ...]] = {
     8: (0, 0.5, -0.5, 1, -1, 2, -2),
 }
 LARGEST = max(_POINTS)
+
+_Size = TypeVar("_Size", int, Dim)
 
 
 def transform_cycles(positions: int, channels: int, processor: Processor) -> float:
@@ -73,5 +76,5 @@ class Tiling(NamedTuple):
     def positions(self) -> int:
         return self.down.size * self.across.size
 
-    def tiles(self, height: int, width: int) -> tuple[int, int]:
+    def tiles(self, height: _Size, width: _Size) -> tuple[_Size, _Size]:
         return ceil_div(height, self.down.outputs), ceil_div(width, self.across.outputs)
