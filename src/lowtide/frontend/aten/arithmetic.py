@@ -212,22 +212,17 @@ def cosh(x: Node) -> Node:
     return add(binary("mul", gap, binary("mul", gap, 0.5)), 1)
 
 
-def erfc_times_growth(x: Node) -> Node:
-    """`erfc(x) * exp(x * x)`, where `x` is not negative."""
-    t = div(2, add(x, 2))
-    rest = sub(1, t)
-    series: Value = _ERFC_SERIES[-1]
-    for coefficient in _ERFC_SERIES[-2::-1]:
-        series = add(mul(rest, series), coefficient)
-    return mul(t, series)
-
-
 @imports("erfc")
 def erfc(x: Node) -> Node:
     """`1 - erf(x)` would lose the tail, which is what this function is for."""
     x = floating(x)
-    tail = mul(erfc_times_growth(build.unary("abs", x)), build.unary("exp", build.unary("neg", square(x))))
-    return add(sub(1, side := sign(x)), mul(side, tail))
+    t, side = div(2, add(build.unary("abs", x), 2)), sign(x)
+    rest = sub(1, t)
+    series: Value = _ERFC_SERIES[-1]
+    for coefficient in _ERFC_SERIES[-2::-1]:
+        series = add(binary("mul", rest, series), coefficient)
+    tail = binary("mul", binary("mul", t, series), build.unary("exp", build.unary("neg", square(x))))
+    return add(sub(1, side), binary("mul", side, tail))
 
 
 @imports("clamp", "clip")

@@ -37,6 +37,11 @@ def index_select(x: Node, dim: int, indices: Node, *, result: TensorType) -> Nod
     return build.reshape(take(build.with_rank(x, max(x.rank, 1)), axis_of(x, dim), indices), result.shape)
 
 
+@imports("take")
+def take_flat(x: Node, indices: Node) -> Node:
+    return take(flattened(x), 0, _wrapped(indices, x.type.size))
+
+
 @imports("gather")
 def gather(x: Node, dim: int, indices: Node, **_: Any) -> Node:
     axis, rank = axis_of(x, dim), max(x.rank, 1)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.graph import topological
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
@@ -47,9 +48,9 @@ def _widened(value: Any) -> Any:
     return build.cast(value, FLOAT32) if isinstance(value, Node) else TensorType(value.shape, FLOAT32)
 
 
-def _rounds_midway(results: Sequence[Node]) -> bool:
+def _rounds_midway(results: Sequence[Node | Counted]) -> bool:
     inexact: set[Node] = set()
-    for node in topological(results):
+    for node in topological(it.padded if isinstance(it, Counted) else it for it in results):
         sources = inexact.intersection(node.inputs)
         computes = _computes(node)
         if computes and any(map(is_narrow, sources)):

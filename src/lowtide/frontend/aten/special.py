@@ -16,7 +16,7 @@ import torch
 from numpy.polynomial import Chebyshev
 from torch import special
 
-from lowtide.frontend.aten.arithmetic import add, binary, cosh, div, erfc_times_growth, mul, power, sinh, square, sub
+from lowtide.frontend.aten.arithmetic import add, binary, cosh, div, mul, power, sinh, square, sub
 from lowtide.frontend.aten.operands import Value, floating, promote, with_axis, without_axes
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, build
@@ -73,7 +73,9 @@ def lgamma(x: Node) -> Node:
     small = mul(mul(sub(size, 1), sub(size, 2)), _fitted(lambda x: x.lgamma() / ((x - 1) * (x - 2)), size, 1, 4))
     large = add(mul(sub(size, 0.5), sub(logarithm, 1)), _beyond(stirling, size, 4))
     positive = _below(size, 1, tiny, _below(size, 4, small, large))
-    reflected = sub(unary("log", div(math.pi, unary("abs", unary("sin", _half_turns(x))))), add(positive, logarithm))
+    reflected = sub(
+        sub(math.log(math.pi), unary("log", unary("abs", unary("sin", _half_turns(x))))), add(positive, logarithm)
+    )
     return _below(x, 0, _at(size, math.inf, math.inf, reflected), positive)
 
 
@@ -97,8 +99,8 @@ def _zeta_from_positive(s: Node, q: Node) -> Node:
     for order, number in enumerate(_BERNOULLI, 1):
         rest = add(rest, mul(rising, number / math.factorial(2 * order)))
         rising = mul(rising, div(mul(add(s, 2 * order - 1), add(s, 2 * order)), square(end)))
-    last = power(end, minus)
-    return add(head, _at(last, 0, 0, mul(last, rest)))
+    scale = power(end, sub(1, s))
+    return add(head, _at(scale, 0, 0, mul(scale, div(rest, end))))
 
 
 @imports("special_zeta")
@@ -122,7 +124,9 @@ def polygamma(order: int, x: Node) -> Node:
 @imports("special_erfcx")
 def erfcx(x: Node) -> Node:
     x = floating(x)
-    scaled = erfc_times_growth(unary("abs", x))
+    size = unary("abs", x)
+    large = div(_beyond(lambda x: special.erfcx(x) * x, size, 2), size)
+    scaled = _below(size, 2, _fitted(special.erfcx, size, 0, 2), large)
     return _below(x, 0, sub(mul(unary("exp", square(x)), 2), scaled), scaled)
 
 
@@ -157,7 +161,8 @@ def _modified_first(order: int, scaled: bool, x: Node) -> Node:
     small = mul(_fitted(lambda x: exact(x) / x**order, size, 0, 3), power(size, order))
     value = _below(size, 3, small, div(_beyond(lambda x: exact(x) * x.sqrt(), size, 3), unary("sqrt", size)))
     if not scaled:
-        value = mul(value, unary("exp", size))
+        half = unary("exp", mul(size, 0.5))  # the whole would overflow before the result does
+        value = mul(mul(value, half), half)
     return mul(value, unary("sign", x)) if order else value
 
 

@@ -15,7 +15,7 @@ from lowtide.frontend.aten.operands import fixed, floating, moved_axis, with_axi
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.aten.windows import overlap_add, resized, windows
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import Dim
+from lowtide.ir.dims import Dim, smaller
 from lowtide.ir.types import FLOAT32
 
 Kind: TypeAlias = Literal["complex", "from_real", "to_real"]
@@ -143,7 +143,8 @@ def istft(
     start = points // 2 if center else 0
 
     def trimmed(part: Node) -> Node:
-        part = build.slice_axis(binary("div", part, envelope), axis, start, part.shape[axis] - start)
+        kept = smaller(result.shape[axis], part.shape[axis] - start)  # the envelope may be zero beyond
+        part = binary("div", build.slice_axis(part, axis, start, kept), build.slice_axis(envelope, 0, start, kept))
         return resized(part, axis, result.shape[axis])
 
     return _each_part(trimmed, sums)

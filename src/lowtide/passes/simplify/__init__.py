@@ -38,7 +38,7 @@ def simplify(graph: Graph) -> Graph:
         ops.Reduce: [partial(layers.average_first, shared)],
         ops.Reshape: [movement.merge_reshapes],
         ops.Transpose: [movement.merge_transposes],
-        ops.Slice: [movement.merge_slices, movement.slice_concat],
+        ops.Slice: [movement.merge_slices, movement.slice_concat, partial(layers.slice_first, shared)],
     }
     return rewriter.run([partial(_by_operator, table), partial(_reuse, {})])
 

@@ -150,3 +150,16 @@ def average_first(is_shared: IsShared, node: Node) -> Node | None:
     if conditioning.is_raw(x):  # its average would be rounded before the convolution could remove an offset
         return None
     return Node(conv.op, [build.apply(node.op, x), *parameters], origin=conv.origin)
+
+
+def slice_first(is_shared: IsShared, node: Node) -> Node | None:
+    """A linear layer need compute only the rows that are kept, such as the last token's."""
+    op, (layer,) = node.op, node.inputs
+    assert isinstance(op, ops.Slice)
+    if not isinstance(layer.op, ops.Linear | ops.PackedLinear) or is_shared(layer) or layer.inputs[0].quant:
+        return None
+    if (op.starts[-1], op.sizes[-1], op.steps[-1]) != (0, layer.shape[-1], 1) or node.quant or layer.quant:
+        return None
+    x, *parameters = layer.inputs
+    rows = build.apply(ops.Slice(op.starts, (*op.sizes[:-1], x.shape[-1]), op.steps), x)
+    return Node(layer.op, [rows, *parameters], origin=layer.origin)

@@ -261,7 +261,7 @@ _SEQUENCES = [
     _code("cummax and cummin", "*x.cummax(1), *x.cummin(-1)", TIES),
     _code("logcumsumexp", "x.logcumsumexp(1), x.logcumsumexp(-1)"),
     _code("topk", "*x.topk(3), *x.topk(2, 1, largest=False)"),
-    _code("sort", "*x.sort(), x.argsort(1, descending=True)", TIES),
+    _code("sort", "*x.sort(stable=True), x.argsort(stable=True, dim=1, descending=True)", TIES),
     _code("median", "*x.median(2), x.median(), *x.nanmedian(3), *x.kthvalue(2)"),
     _code("mode", "x.mode()[0]", INTEGERS),
     _code("searchsorted", "torch.searchsorted(x.sort()[0], y, right=True)", MATRIX, Data((4, 3))),

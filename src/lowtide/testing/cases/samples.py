@@ -63,16 +63,16 @@ class Sample:
 
     @property
     def is_finite(self) -> bool:
-        tensors = [leaf for leaf in pytree.tree_leaves(self._invocation) if isinstance(leaf, torch.Tensor)]
+        tensors = [leaf for leaf in pytree.tree_leaves(self.invocation) if isinstance(leaf, torch.Tensor)]
         return all(tensor.isfinite().all() for tensor in tensors if tensor.layout == torch.strided)
 
     @property
-    def _invocation(self) -> _Invocation:
+    def invocation(self) -> _Invocation:
         return _invocations(self.name, self.dtype, self.seed)[self.index]
 
     def build(self) -> tuple[Any, tuple[Any, ...]]:
         """The module and its inputs."""
-        make, args, kwargs, _ = self._invocation
+        make, args, kwargs, _ = self.invocation
         leaves, nesting = pytree.tree_flatten((args, kwargs), is_leaf=lambda value: isinstance(value, torch.Size))
         positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         for position in positions:
@@ -97,7 +97,7 @@ class Sample:
         return True
 
     def __str__(self) -> str:
-        _, args, kwargs, text = self._invocation
+        _, args, kwargs, text = self.invocation
         return f"{self.name}{text}({_arguments(args, kwargs)})" + (", with constants" if self.constants else "")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from lowtide.frontend.tensors import TORCH_DTYPES
+from lowtide.frontend.tensors import TORCH_DTYPES, to_numpy
 from lowtide.ir.types import FLOATS
 from lowtide.quantize.accuracy import errors
 from lowtide.testing.cases.samples import Sample, catalogue
@@ -23,6 +23,8 @@ _ATOL = 1.5e-5
 _CANCELLED = 16 * float(np.finfo(np.float32).eps)
 # Where PyTorch rounds more than once, as in a 16-bit loss, a program may be this many times as far from float64.
 _TIMES_PYTORCHS_ERROR = 4
+# These leave open which of equal values their indices name: that result's position, and the `dim` argument's.
+_ANY_OF_TIES = {"topk": (1, 2), "kthvalue": (1, 2), "mode": (1, 1), "sort": (1, 1), "argsort": (0, 1)}
 
 
 def problems(sample: Sample, actual: Sequence[np.ndarray]) -> Iterator[str]:
@@ -39,8 +41,22 @@ def problems(sample: Sample, actual: Sequence[np.ndarray]) -> Iterator[str]:
         exact = partial(_in_float64, sample, index, wanted)
         slack = np.inf if is_unspecified else _rounding(wanted) * largest(wanted) if is_recurrent else 0
         comparison = compared(got, wanted, exact, slack)
-        if not comparison.matches:
+        if not comparison.matches and not (comparison.same_type and _names_ties(sample, index, got, wanted)):
             yield f"output {index}: {comparison.mismatch()}"
+
+
+def _names_ties(sample: Sample, output: int, actual: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether the results are indices that PyTorch leaves open, are distinct, and lead to the same values."""
+    _, args, kwargs, _ = sample.invocation
+    indices_at, dim_at = _ANY_OF_TIES.get(sample.name, (None, 0))
+    if output != indices_at or kwargs.get("stable"):
+        return False
+    x, axis = to_numpy(args[0]).astype(np.float64), kwargs.get("dim", [*args[dim_at:], -1][0])
+    if actual.ndim < x.ndim:
+        actual, expected = np.expand_dims(actual, axis), np.expand_dims(expected, axis)
+    if not ((actual >= 0) & (actual < x.shape[axis])).all() or not np.diff(np.sort(actual, axis), axis=axis).all():
+        return False
+    return np.array_equal(np.take_along_axis(x, actual, axis), np.take_along_axis(x, expected, axis), equal_nan=True)
 
 
 def compared(actual: np.ndarray, expected: np.ndarray, exact: Callable[[], np.ndarray], slack: float = 0) -> Comparison:
