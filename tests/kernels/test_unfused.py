@@ -2,17 +2,29 @@
 
 import numpy as np
 import pytest
-from support.kernels import assert_kernels_match_oracle, each_processor, run_kernels
+from support.kernels import (
+    assert_kernels_match_oracle,
+    assert_matches_oracle,
+    each_processor,
+    run_executable,
+    run_kernels,
+)
 
 from lowtide.errors import InputError
 from lowtide.ir import Graph, TensorType, build, ops
+from lowtide.ir.dims import Symbol, smaller
+from lowtide.ir.rewrite import specialize
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8
+from lowtide.kernels.generate import emit_schedule
+from lowtide.kernels.place.sizes import with_usual_sizes
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.processor import host_processor
 from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.schedule.search import choose_steps
 from lowtide.kernels.schedule.verify import verify_schedule
 from lowtide.runtime.cpu import CpuModel
+from lowtide.runtime.cpu.executable import Executable
+from lowtide.runtime.cpu.image import Image
 
 SPECIAL = np.array([0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-42], np.float32)
 
@@ -155,3 +167,29 @@ def test_sines_near_their_zeros_keep_their_digits(processor):
     graph = graph_of(lambda x: [build.unary("sin", x), build.unary("cos", x)], x)
     wide = x.astype(np.float64)
     np.testing.assert_allclose(run_kernels(graph, [x], processor), [np.sin(wide), np.cos(wide)], rtol=3e-7)
+
+
+@each_processor
+def test_one_code_serves_every_size(processor):
+    rows, length = Symbol("rows", 0, 40), Symbol("length", 0, 900)
+    types = [((rows, length), FLOAT32), ((length, 4), FLOAT32), ((1, 3, rows + 1, 5), FLOAT32)]
+    x, boxes, image = inputs = [build.placeholder(f"x{at}", TensorType(*type)) for at, type in enumerate(types)]
+    order = build.apply(ops.ArgSort(1, length), x)
+    slots = build.binary("and", build.positions(length), 3)
+    regions = build.pad(build.binary("mul", boxes, 4), {1: (1, 0)})
+    outputs = [
+        order,
+        *(build.apply(ops.ArgSort(1, smaller(length, count), descending=True), x) for count in (3, 90)),
+        *(build.apply(ops.Cumulate("add", axis), x) for axis in (0, 1)),
+        build.apply(ops.Put((1,)), x, x, order),
+        build.apply(ops.Put((0,), "add"), build.pad(boxes, {0: (4, 0)}), boxes, slots),
+        build.apply(ops.Suppress(0.3), build.apply(ops.Cumulate("maximum", 1), boxes), slots),
+        build.apply(ops.RoiAlign(2, 2, 1.0, 0, True), image, regions),
+    ]
+    graph = with_usual_sizes(Graph(tuple(inputs), tuple(outputs)))
+    schedule = Schedule.of(choose_steps(plan_stages(graph, processor), processor.model, 2, dynamic=True), 2)
+    executable = Executable(Image.link(graph, emit_schedule(graph, schedule, processor), processor))
+    for sizes in ({"rows": a, "length": b} for a, b in [(3, 0), (0, 5), (1, 1), (19, 37), (2, 900)]):
+        static = specialize(graph, sizes)
+        arrays = [np.random.default_rng(0).standard_normal(it.shape, np.float32) for it in static.inputs]
+        assert_matches_oracle(run_executable(executable, arrays), static, arrays, 3e-5)

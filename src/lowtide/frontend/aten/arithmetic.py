@@ -103,7 +103,8 @@ def square(x: Node) -> Node:
 def magnitude_of(a: Node, b: Node) -> Node:
     """The larger magnitude, held to where dividing by it is safe."""
     limits = np.finfo(FLOAT32)
-    return build.clamp(binary("maximum", build.unary("abs", a), build.unary("abs", b)), limits.tiny, limits.max)
+    larger = binary("maximum", build.unary("abs", a), build.unary("abs", b))
+    return build.clamp(larger, float(limits.tiny), float(limits.max))
 
 
 @imports("hypot")

@@ -62,7 +62,7 @@ def frexp(x: Node) -> list[Node]:
 @imports("nextafter", stepwise=True)
 def nextafter(x: Node, toward: Node) -> Node:
     x, toward = promote(x, toward)
-    limits = ml_dtypes.finfo(x.type.real.dtype)
+    limits = ml_dtypes.finfo(x.type.real.dtype)  # type: ignore[no-untyped-call]
     x, toward = _in_float32(x), _in_float32(toward)
     size, direction = unary("abs", x), where(binary("gt", toward, x), build.scalar(1, x), -1)
     power = where(binary("lt", mul(x, direction), 0), _binade(size, right=False)[0], _binade(size, right=True)[0])

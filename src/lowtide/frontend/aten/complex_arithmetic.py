@@ -11,7 +11,7 @@ from lowtide.frontend.aten.arithmetic import add, binary, magnitude_of, sub
 from lowtide.frontend.aten.complex_table import Complex, imports_complex, parts_of
 from lowtide.frontend.aten.creation import filled
 from lowtide.frontend.aten.table import Declined
-from lowtide.ir import Node, TensorType, build
+from lowtide.ir import Node, TensorType, build, ops
 
 _LARGEST_MULTIPLIED_POWER = 16
 
@@ -33,7 +33,8 @@ imports_complex("ones", "ones_like", "new_ones")(partial(_filled, 1))
 
 @imports_complex("conj", "_conj", "conj_physical", "_conj_physical")
 def conj(z: Complex) -> Complex:
-    return Complex.of(z.parts[0], build.unary("neg", z.parts[1]))
+    real, imag = z.parts
+    return Complex.of(real, imag.inputs[0] if imag.op == ops.Unary("neg") else build.unary("neg", imag))
 
 
 @imports_complex("polar")

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowtide.frontend.aten.arithmetic import binary, isnan, sub
 from lowtide.frontend.aten.creation import filled
-from lowtide.frontend.aten.operands import Value, axis_of, floating, numeric, promote, tensor
+from lowtide.frontend.aten.operands import Value, axis_of, flattened, floating, numeric, promote, tensor
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import Dim, product
@@ -83,15 +83,15 @@ def kthvalue(x: Node, k: Dim, dim: int = -1, *_: Any, result: list[TensorType]) 
     return _shaped([build.slice_axis(part, axis, k - 1, 1) for part in in_order(x, axis, k)], result)
 
 
-def _median(skips_nan: bool, x: Node, dim: int | None = None, *_: Any, result: Any) -> Node | list[Node]:
+def _median(skips_nan: bool, x: Node, dim: int | None = None, *_: Any, result: Any) -> Any:
     """The lower of the two middle cells. NaNs sort last, so they shift the middle or else are the result."""
     if dim is None:
         if x.type.size == 0:
             return filled(float("nan"), result=result)
-        return _median(skips_nan, build.reshape(x, [x.type.size]), 0, result=[result, result])[0]
+        return _median(skips_nan, flattened(x), 0, result=[result, result])[0]
     x, axis = _rows(x, dim)
     middle = (x.shape[axis] - 1) // 2
-    _, order = in_order(x, axis, middle + 1)
+    order = in_order(x, axis, middle + 1)[1]
     place = build.slice_axis(order, axis, middle, 1)
     if x.type.real.is_float:
         nans = build.cast(isnan(x), INT32)

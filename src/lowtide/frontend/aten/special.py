@@ -218,8 +218,10 @@ def spherical_bessel(x: Node) -> Node:
 
 def _wave(odd: bool, x: Node, multiple: Node, base: float) -> Node:
     """`f(multiple * t) / f(base * t)`, where `x` is `cos(t)` and `f` is `sin` or `cos`, hyperbolic past 1."""
-    sides = [(unary("acos", x), partial(unary, "sin" if odd else "cos")), (unary("acosh", x), sinh if odd else cosh)]
-    inside, outside = (div(function(mul(angle, multiple)), function(mul(angle, base))) for angle, function in sides)
+    circular, angle = "sin" if odd else "cos", unary("acos", x)
+    inside = div(unary(circular, mul(angle, multiple)), unary(circular, mul(angle, base)))
+    hyperbolic, angle = sinh if odd else cosh, unary("acosh", x)
+    outside = div(hyperbolic(mul(angle, multiple)), hyperbolic(mul(angle, base)))
     return _at(x, 1, div(multiple, base) if odd else 1, _below(x, 1, inside, outside))
 
 

@@ -24,7 +24,7 @@ def _quantile(
 ) -> Node:
     x = flattened(x) if dim is None or x.rank == 0 else moved_axis(x, dim, -1)
     axis, dtype = x.rank - 1, x.type.real.dtype
-    ordered, _ = in_order(x, axis, x.shape[axis])
+    ordered = in_order(x, axis, x.shape[axis])[0]
     nans, last = build.reduce("sum", build.cast(isnan(x), dtype), [axis]), tensor(x.shape[axis] - 1, dtype)
     shares = flattened(tensor(q, dtype))
     if skips_nan:
@@ -50,7 +50,7 @@ imports("nanquantile")(partial(_quantile, True))
 def _tally(places: Node, counts: Node, weights: Node | None, bins: Dim, like: Node) -> Node:
     """Only the places where `counts` holds."""
     weights = flattened(weights) if weights else build.broadcast(build.scalar(1, like), places.shape)
-    slots = build.where(counts, binary("minimum", places, bins - 1), bins)
+    slots = build.where(counts, binary("minimum", places, bins - 1), tensor(bins, places.dtype))
     totals = build.apply(ops.Put((0,), "add"), build.broadcast(build.scalar(0, like), [bins + 1]), weights, slots)
     return build.slice_axis(totals, 0, 0, bins)
 

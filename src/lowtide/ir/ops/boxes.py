@@ -69,7 +69,7 @@ class RoiAlign(Unquantized, name="roi_align"):
     def _shares(self, start: np.floating, end: np.floating, bins: int, length: int) -> np.ndarray:
         """Of each pixel in each bin, along one axis. A sample more than a pixel outside counts as zero."""
         size = (end - start if self.aligned else np.maximum(end - start, 1)) / bins
-        count = self.samples or checked_indices(np.ceil([max(size, 0)]).astype(INT64), MOST_SAMPLES).item()
+        count = self.samples or checked_indices(np.ceil(np.atleast_1d(size).clip(0)).astype(INT64), MOST_SAMPLES).item()
         steps = np.arange(count, dtype=size.dtype) + 0.5
         places = (start + np.arange(bins, dtype=size.dtype)[:, None] * size + steps * size / count)[..., None]
         nearness = (1 - np.abs(places.clip(0, length - 1) - np.arange(length))).clip(0)

@@ -21,7 +21,7 @@ from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 def _cell(kernel: Kernel, view: View, *indices: Index) -> SsaValue:
     """In every lane."""
-    position = {(axis,): index for axis, index in enumerate(indices)}
+    position: Position = {(axis,): index for axis, index in enumerate(indices)}
     return kernel.get(view, VectorSite(position, None, kernel.lanes))
 
 
@@ -121,7 +121,7 @@ def emit_roi_align(kernel: Kernel, plan: RoiAlignPlan) -> None:
                     kernel.put(output, site, kernel.floats(0))
                 for rows in down.samples(row):
                     for columns in across.samples(column):
-                        corners = [
+                        corners: list[tuple[Position, SsaValue]] = [
                             ({(0,): image, (2,): y, (3,): at}, (a * b).splat(kernel.lanes))
                             for (y, a), (at, b) in itertools.product(rows, columns)
                         ]

@@ -7,7 +7,7 @@ import math
 from lowtide.kernels.emit import elementwise, formats
 from lowtide.kernels.emit.kernel import Kernel, VectorSite
 from lowtide.kernels.emit.reductions import Reducer
-from lowtide.kernels.emit.walks import nest
+from lowtide.kernels.emit.walks import nest, vector_nest
 from lowtide.kernels.plan.sequences import CumulatePlan
 from lowtide.kernels.ssa.values import SsaValue
 
@@ -64,16 +64,18 @@ def emit_cumulate(kernel: Kernel, plan: CumulatePlan) -> None:
     output, x, axis, combine = plan.output, plan.x, plan.op.axis, plan.op.combine
     element = "float" if x.quant else formats.working_element(x.dtype)
     totals = _Exponentials(kernel) if combine == "logaddexp" else _Totals(kernel, combine, element)
-    for row, lengths in nest(kernel, plan.loops, {}):
-        total = list(totals.neutral)
-        if plan.lane_axis == axis:
-            for at, count in kernel.tiles(x.shape[axis], kernel.lanes, state=total):
+    if plan.lane_axis == axis:
+        for row, _ in nest(kernel, plan.loops, {}):
+            total = list(totals.neutral)
+            for at, count in kernel.vector_tiles(x.shape[axis], kernel.lanes, state=total):
                 site = VectorSite({**row, (axis,): at}, axis, count)
                 joined = totals.join(total, _over_lanes(totals, totals.of(kernel.get(x, site))))
                 kernel.put(output, site, totals.value(joined))
                 total[:] = [part.shuffle(None, [kernel.lanes - 1] * kernel.lanes) for part in joined]
-        else:
+    else:
+        for row, count in vector_nest(kernel, plan.loops, {}):
+            total = list(totals.neutral)
             for at in kernel.loop(0, x.shape[axis], 1, total):
-                site = VectorSite({**row, (axis,): at}, plan.lane_axis, lengths[-1])
+                site = VectorSite({**row, (axis,): at}, plan.lane_axis, count)
                 total[:] = totals.join(total, totals.of(kernel.get(x, site)))
                 kernel.put(output, site, totals.value(total))

@@ -173,25 +173,30 @@ class _Sorter:
                 lists[:] = spare, entries
         return lists
 
-
-def emit_sort(kernel: Kernel, plan: SortPlan) -> None:
-    output, axis = plan.room.output, plan.op.axis
-    for row, _ in nest(kernel, plan.loops, {}):
-        sorter, room = _Sorter(kernel, plan, row), room_of(kernel, plan.room, row)
-        sort = sorter.sort_by_ranks if plan.by_ranks else sorter.sort_by_digits
-        wanted, zero = kernel.integer(plan.op.count), kernel.integer(0)
-        state = [zero, zero, kernel.constant(0, sorter.key), room, sorter.slot(room, plan.slots)]
+    def first_in_order(self, wanted: SsaValue) -> SsaValue:
+        """The list that starts with the wanted entries, of which there is at least one."""
+        kernel, plan = self.kernel, self.plan
+        sort, room = self.sort_by_ranks if plan.by_ranks else self.sort_by_digits, room_of(kernel, plan.room, self.row)
+        state = [kernel.integer(0), kernel.integer(0), kernel.constant(0, self.key), room, self.slot(room, plan.slots)]
         with kernel.repeat(state) as again:
             at, filled, bar, *lists = state
-            at, filled = sorter.gather(lists[0], at, filled, bar)
-            if not plan.selects:
-                lists = sort(lists, Offset(filled))
-                bar = kernel.load(sorter.key_at(lists[0], Offset(wanted, -1)), sorter.key)
+            at, filled = self.gather(lists[0], at, filled, bar)
+            if plan.selects:
+                bar = self.select(lists[0], Offset(filled), wanted)
             else:
-                bar = sorter.select(lists[0], Offset(filled), wanted)
+                lists = sort(lists, Offset(filled))
+                bar = kernel.load(self.key_at(lists[0], Offset(wanted, -1)), self.key)
             state[:] = at, wanted, bar, *lists
-            again.append(at < kernel.integer(plan.x.shape[axis]))
-        lists = sort(lists, Offset(wanted)) if plan.selects else lists
-        for index in kernel.loop(0, Offset(wanted)):
-            position = kernel.load(sorter.slot(lists[0], index), sorter.key).convert("zext", "i64")
-            kernel.store(kernel.pointer(output, offset_of(output, {**row, (axis,): index})), position)
+            again.append(at < kernel.integer(plan.x.shape[plan.op.axis]))
+        return (sort(lists, Offset(wanted)) if plan.selects else lists)[0]
+
+
+def emit_sort(kernel: Kernel, plan: SortPlan) -> None:
+    output, wanted = plan.room.output, kernel.integer(plan.op.count)
+    with kernel.when(wanted > 0):
+        for row, _ in nest(kernel, plan.loops, {}):
+            sorter = _Sorter(kernel, plan, row)
+            entries = sorter.first_in_order(wanted)
+            for index in kernel.loop(0, plan.op.count, entered=True):
+                position = kernel.load(sorter.slot(entries, index), sorter.key).convert("zext", "i64")
+                kernel.store(kernel.pointer(output, offset_of(output, {**row, (plan.op.axis,): index})), position)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowtide.ir import Node, ops
-from lowtide.ir.dims import upper_bound
+from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan.context import Context
@@ -46,7 +46,7 @@ def plan_suppress(context: Context, node: Node) -> None:
     slots = upper_bound(node.shape[0]) + lanes
     room = with_room(context, node, 0, [0], slots * KEPT_BYTES)
     plan = SuppressPlan(room, boxes, groups, node.op, slots)
-    cycles = slots * slots / lanes * _PAIR_CYCLES
+    cycles = usual(node.shape[0]) ** 2 / lanes * _PAIR_CYCLES
     context.add(Stage("suppress", plan, room.output, [], [Access(boxes), Access(groups)], cycles))
 
 
@@ -56,7 +56,7 @@ def plan_roi_align(context: Context, node: Node) -> None:
     x, regions = context.with_innermost(context.view(node.inputs[0]), [1]), context.view(node.inputs[1])
     output = context.allocate(node, order)
     sums = output if output.dtype == FLOAT32 else dense(output.shape, FLOAT32, order=order)
-    cycles = sums.size / context.processor.isa.lanes * (op.samples or _USUAL_SAMPLES) ** 2 * _SAMPLE_CYCLES
+    cycles = sums.usual_size / context.processor.isa.lanes * (op.samples or _USUAL_SAMPLES) ** 2 * _SAMPLE_CYCLES
     work, reads = [WorkAxis.over("regions", sums, (0,))], [Access(x), Access(regions, in_step([0]))]
     context.add(Stage("roi align", RoiAlignPlan(sums, x, regions, op), sums, work, reads, cycles))
     context.copy(output, sums)

@@ -28,7 +28,7 @@ def with_room(context: Context, node: Node, axis: int, order: Sequence[int], siz
     if size <= _STACK_BYTES:
         return Room(context.allocate(node, order, any_layout=True), size, None)
     start = upper_bound(node.shape[axis])
-    shape = ops.replaced(node.type.sizes, axis, start + ceil_div(size, node.dtype.itemsize))
+    shape = ops.replaced(node.shape, axis, start + ceil_div(size, node.dtype.itemsize))
     output = dense(shape, node.dtype, order=[*(other for other in order if other != axis), axis])
-    context.views[node] = output.sliced(axis, 0, node.type.sizes[axis])
+    context.views[node] = output.sliced(axis, 0, node.shape[axis])
     return Room(output, size, start)

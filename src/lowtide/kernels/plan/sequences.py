@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import Node, ops
-from lowtide.ir.dims import upper_bound
+from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import INT64
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.context import Context
@@ -67,7 +67,8 @@ def plan_arg_sort(context: Context, node: Node) -> None:
     selects = capacity > max(few, _LEAST_SURPLUS * upper_bound(op.count))
     by_ranks = (upper_bound(op.count) if selects else capacity) <= few
     plan = SortPlan(room, x, op, loops, capacity, slots, entry_bytes, selects, by_ranks)
-    cycles = x.size / lanes * _VECTOR_CYCLES + x.extent(others) * capacity * _SORT_CYCLES
+    candidates = usual(x.extent(others)) * min(capacity, usual(x.shape[op.axis]))
+    cycles = x.usual_size / lanes * _VECTOR_CYCLES + candidates * _SORT_CYCLES
     context.add(Stage("sort", plan, room.output, shared_loop(loops), [Access(x, in_step(others))], cycles))
 
 
@@ -81,5 +82,5 @@ def plan_cumulate(context: Context, node: Node) -> None:
     if loops and output.order[-1] != op.axis:
         loops[-1], lane_axis = loops[-1]._replace(tile=lanes), loops[-1].axes[-1]
     plan = CumulatePlan(output, x, op, loops, lane_axis)
-    cycles = x.size / lanes * _VECTOR_CYCLES
+    cycles = x.usual_size / lanes * _VECTOR_CYCLES
     context.add(Stage("cumulate", plan, output, shared_loop(loops), [Access(x, in_step(others))], cycles))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lowtide.ir import Node, ops
+from lowtide.ir.dims import usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan.context import Context
@@ -33,17 +34,17 @@ def put_stage(output: View, updates: View, indices: Sequence[View], op: ops.Put,
     """`output` holds the base already. `indices` are stretched to the shape of `updates`."""
     others = [axis for axis in output.order if axis not in op.axes]
     within = output.order[output.order.index(op.axes[0]) :]
-    inner = [axis for axis in others if axis in within and not any(index.strides[axis] for index in indices)]
+    inner = [axis for axis in others if axis in within and all(index.strides[axis] == 0 for index in indices)]
     loops = loops_over([axis for axis in others if axis not in inner], [updates, output, *indices])
     reads = [Access(view.unstretched(), in_step(others)) for view in (updates, *indices)]
-    vectors = updates.size / processor.isa.lanes
+    vectors = updates.usual_size / processor.isa.lanes
     return Stage(
         "put",
         PutPlan(output, updates, indices, op, loops, inner),
         output,
         shared_loop(loops),
         [Access(output, in_step(others), charged=updates.nbytes), *reads],
-        cycles=updates.size / updates.extent(inner) * _INDEX_CYCLES + vectors * _VECTOR_CYCLES,
+        cycles=updates.usual_size / usual(updates.extent(inner)) * _INDEX_CYCLES + vectors * _VECTOR_CYCLES,
     )
 
 

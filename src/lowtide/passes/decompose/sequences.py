@@ -54,7 +54,7 @@ def stable_by_two_sorts(node: Node) -> Node | None:
     order = Node(replace(node.op, count=length, stable=False), [x])
     values = Node(ops.Gather(axis), [x, order])
     before = build.previous(values, axis)
-    has_number = build.binary("or", *(build.binary("eq", it, it) for it in (values, before)))
+    has_number = build.binary("or", build.binary("eq", values, values), build.binary("eq", before, before))
     changes = build.binary("and", build.binary("ne", values, before), has_number)
     runs = Node(ops.Cumulate("add", axis), [build.cast(changes, order.dtype)])
     keys = build.binary("add", build.binary("mul", runs, upper_bound(length)), order)
