@@ -67,11 +67,13 @@ class Simulation:
     ) -> None:
         """`seed` sees each watched tensor, and may give a gradient to start from.
 
-        `observe` then sees the tensor as it was before rounding, and its gradient. Rounding passes a gradient on, and
-        saturating does not.
+        `observe` then sees the tensor as it was before rounding, or a constant as it is stored, and its gradient.
+        Rounding passes a gradient on, and saturating does not.
         """
         seeds: list[tuple[torch.Tensor, torch.Tensor]] = []
         hooks: dict[Any, Callable[[torch.Tensor], torch.Tensor]] = {}
+
+        weights = _Weights()
 
         def report(node: Node, values: np.ndarray, gradient: torch.Tensor) -> torch.Tensor:
             if not gradient.sum().isfinite():  # a root's slope at zero, or a mask's infinity
@@ -83,13 +85,16 @@ class Simulation:
             value = _rounded(node, exact[0])
             if node not in watched:
                 return [value]
+            if node.is_constant and node.quant:
+                hooks[weights.track(node, value)] = partial(report, node, node.data)
+                return [value]
             value = (value if value.requires_grad else value.detach().requires_grad_()).view_as(value)
             hooks[value.grad_fn] = partial(report, node, _as_array(exact[0]))
             if (gradient := seed(node, _as_array(value))) is not None:
                 seeds.append((value, torch.from_numpy(gradient)))
             return [value]
 
-        with _plain_modes():
+        with _plain_modes(), torch.autograd.graph.saved_tensors_hooks(weights.pack, weights.unpack):
             self._walk([arrays], visit)
             propagate(seeds, hooks)
 
@@ -114,6 +119,28 @@ class Simulation:
                 if not waiting[source]:
                     del values[source]
         return [values[node] for node in self.graph.outputs]
+
+
+class _Weights:
+    """Quantized constants, which a backward pass dequantizes again, so that their floats are never all held."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Any, Node] = {}
+
+    def track(self, node: Node, value: torch.Tensor) -> Any:
+        """Gives the value a `grad_fn` that does not refer to it."""
+        self._nodes[value.add_(torch.zeros((), requires_grad=True)).grad_fn] = node
+        return value.grad_fn
+
+    def pack(self, tensor: torch.Tensor) -> Any:
+        node = self._nodes.get((tensor if tensor._base is None else tensor._base).grad_fn)
+        return (node, tensor.shape, tensor.stride(), tensor.storage_offset()) if node else tensor.detach()
+
+    def unpack(self, packed: Any) -> Any:
+        if isinstance(packed, torch.Tensor):
+            return packed
+        node, *view = packed
+        return torch.as_tensor(_stored_value(node, node.data)).as_strided(*view)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Site(NamedTuple):
 
 class Rounding(NamedTuple):
     site: Site
-    error: Callable[[np.ndarray], np.ndarray]  # from the tensor as the simulation shows it
+    share: Callable[[np.ndarray, np.ndarray], float]  # its error times the gradient, from what the simulation shows
 
 
 def blame(
@@ -52,8 +52,8 @@ def blame(
 
     def observe(node: Node, values: np.ndarray, gradient: np.ndarray) -> None:
         if node in roundings:
-            site, error = roundings[node]
-            shares[site] += float(np.nan_to_num(np.vdot(error(values), gradient), posinf=0, neginf=0))
+            site, share = roundings[node]
+            shares[site] += float(np.nan_to_num(share(values, gradient), posinf=0, neginf=0))
 
     for call in progress(calls, "tracing the error"):
         sizes = sizes_of(graph, call.inputs)

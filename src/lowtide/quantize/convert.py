@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -50,10 +49,11 @@ class Conversion:
                 error = partial(_activation_error, quant, low, high)
                 found[self.made[node]] = Rounding(Site(self.formats.heads[node], False), error)
         for node, layer in self.layers.items():
-            if node in self.parameters.rounded:
-                for constant, exact in zip(layer.inputs[1:], self.parameters.exact(node), strict=False):
-                    if constant.is_constant:
-                        found[constant] = Rounding(Site(node, True), partial(_parameter_error, exact))
+            site, (_, weights, *bias) = Site(node, True), layer.inputs
+            if weights.quant:
+                found[weights] = Rounding(site, partial(self.parameters.weights_error, node, weights.quant))
+                if bias and bias[0].is_constant:
+                    found[bias[0]] = Rounding(site, partial(self.parameters.bias_error, node))
         return found
 
     def _add(self, node: Node) -> None:
@@ -148,10 +148,8 @@ class Conversion:
         return self._constants[source, quant]
 
 
-def _activation_error(quant: Quant, low: np.ndarray, high: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _activation_error(
+    quant: Quant, low: np.ndarray, high: np.ndarray, values: np.ndarray, gradient: np.ndarray
+) -> float:
     values = np.clip(values, low, high)
-    return np.asarray(quant.dequantize(quant.quantize(values)) - values)
-
-
-def _parameter_error(exact: Callable[[], np.ndarray], values: np.ndarray) -> np.ndarray:
-    return np.asarray(values - exact())
+    return float(np.vdot(quant.dequantize(quant.quantize(values)) - values, gradient))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -79,12 +79,20 @@ class Parameters:
             self._weights[key] = self._int8_weights(self._uses[key])
         return self._weights[key], constant
 
-    def exact(self, layer: Node) -> tuple[Callable[[], np.ndarray], ...]:
-        """The weights and the bias without rounding, each made only when it is asked for."""
+    def weights_error(self, layer: Node, quant: Quant, stored: np.ndarray, gradient: np.ndarray) -> float:
+        """The rounding error's product with `gradient`, without a float copy of the weights."""
+        x, weights = layer.inputs[:2]
+        groups, (outputs, depth) = groups_of(layer), weights.type.sizes[:2]
+        slopes, *forms = (it.reshape(groups, outputs // groups, depth, -1) for it in (gradient, stored, weights.data))
+        inverse = (1 / self.gains.get(x, np.ones(groups * depth, FLOAT32))).reshape(groups, depth)
+        rounded = np.einsum("goik,goik->go", slopes, forms[0]).ravel() * np.array(quant.scales)
+        exact = np.einsum("goik,goik,gi->go", slopes, forms[1], inverse).ravel() * self.gains.get(layer, 1)
+        return float((rounded - exact).sum())
+
+    def bias_error(self, layer: Node, values: np.ndarray, gradient: np.ndarray) -> float:
+        """Likewise, for what the bias adds to make up for the weights."""
         bias = sum(source.data for source in layer.inputs[2:] if source.is_constant)
-        return lambda: self._float_weights(layer).data, lambda: np.asarray(
-            bias * self.gains.get(layer, 1) + self.shifts.get(layer, 0)
-        )
+        return float(np.vdot(values - bias * self.gains.get(layer, 1) - self.shifts.get(layer, 0), gradient))
 
     def look_up(self, node: Node, indices: Node) -> Node:
         """Rows of integers, each times its own scale."""
