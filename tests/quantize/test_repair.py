@@ -260,3 +260,12 @@ def test_a_table_has_a_scale_for_each_row_without_floats(target):
     table.weight.data[::2] *= 100
     model = nn.Sequential(table, nn.LayerNorm(32))
     assert quality(model, [(torch.randint(50, (1, 12)),) for _ in range(5)], target) > 28
+
+
+@pytest.mark.parametrize(("layer", "shape"), [(nn.Conv2d, (2, 64, 5, 3)), (nn.Conv1d, (2, 64, 7))])
+def test_a_pointwise_layer_keeps_8_bit_weights_beside_a_widened_tensor(layer, shape):
+    model = Function(lambda layer, x, rest: torch.cat([layer(x), rest * 1e4], 1), layer(64, 512, 1))
+    program, ours, true = compiled(model, draws(5, shape, shape), "xnnpack")
+    assert signal_to_noise(ours[:, :512], true[:, :512]) > 30
+    assert program.report.to_dict()["accuracy"]["widened"]
+    assert len(program.to_bytes()) < 64 * 512 * 2

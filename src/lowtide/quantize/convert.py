@@ -16,6 +16,7 @@ from lowtide.quantize.layers import Parameters
 from lowtide.quantize.ranges import Range, possible_range
 from lowtide.quantize.roles import PRODUCTS, function_of, is_layer, is_tap, real_operands, variables
 from lowtide.quantize.scales import is_join, quant_for
+from lowtide.quantize.sensitivity import row_steps
 from lowtide.quantize.ties import takes_up_gains
 
 
@@ -33,6 +34,7 @@ class Conversion:
         self._restored: dict[Node, Node] = {}
         self._constants: dict[tuple[Node, Quant], Node] = {}
         self.layers: dict[Node, Node] = {}
+        self._by_rows: dict[Node, Node] = {}  # the products of layers that round rows since a tensor was widened
         for node in formats.graph.nodes:
             with originating(node.origin):
                 self._add(node)
@@ -49,7 +51,9 @@ class Conversion:
                 error = partial(_activation_error, quant, low, high)
                 found[self.made[node]] = Rounding(Site(self.formats.heads[node], False), error)
         for node, layer in self.layers.items():
-            site, (_, weights, *bias) = Site(node, True), layer.inputs
+            site, (x, weights, *bias) = Site(node, True), self._by_rows.get(node, layer).inputs
+            if node in self._by_rows:  # float weights are the remedy for this too
+                found.setdefault(x, Rounding(site, _rows_error))
             if weights.quant:
                 found[weights] = Rounding(site, partial(self.parameters.weights_error, node, weights.quant))
                 if bias and bias[0].is_constant:
@@ -100,6 +104,12 @@ class Conversion:
             self.layers[node] = Node(ops.Linear(rounds_rows=True), [self.made[node.inputs[0]], weights, *rest])
         elif self.formats.is_integer(node):
             self.layers[node] = Node(node.op, [self._operand(node, node.inputs[0]), weights, *rest], quant)
+        elif self.formats.can_round_rows(node):
+            order = ops.channels_last_order(node.rank) if isinstance(node.op, ops.Conv) else range(node.rank)
+            rows = build.transpose(build.cast(self.made[node.inputs[0]], FLOAT32), order)
+            weights = build.reshape(weights, weights.shape[:2])
+            self._by_rows[node] = Node(ops.Linear(rounds_rows=True), [rows, weights, *rest])
+            self.layers[node] = build.transpose(self._by_rows[node], ops.inverse(order))
         else:
             self.layers[node] = Node(node.op, [build.cast(self.made[node.inputs[0]], FLOAT32), weights, *rest])
         return build.quantize(self.layers[node], quant)
@@ -153,3 +163,8 @@ def _activation_error(
 ) -> float:
     values = np.clip(values, low, high)
     return float(np.vdot(quant.dequantize(quant.quantize(values)) - values, gradient))
+
+
+def _rows_error(values: np.ndarray, gradient: np.ndarray) -> float:
+    steps = row_steps(values)
+    return float(np.vdot(np.rint(values / steps) * steps - values, gradient))

@@ -34,12 +34,17 @@ class Costs:
         nodes = list(filter(formats.is_integer, nodes))
         if dtype != FLOAT32:
             return sum(map(self._running, nodes)) + self.sizes[head]
-        return sum(map(self._float_penalty, nodes)) + self.sizes[head] * (0.5 if self.fuses else 1)
+        penalties = (self._rows_penalty(it) if formats.can_round_rows(it) else self._float_penalty(it) for it in nodes)
+        return sum(penalties) + self.sizes[head] * (0.5 if self.fuses else 1)
 
     def widening_weights(self, node: Node) -> float:
         is_free = self.fuses and is_depthwise(node)
-        slower = self._float_penalty(node) if self.formats.is_integer(node) and not is_free else 0
+        has_integer_products = self.formats.is_integer(node) or self.formats.can_round_rows(node)
+        slower = self._float_penalty(node) if has_integer_products and not is_free else 0
         return slower + weights_of(node).data.size * (not is_free) + 1
+
+    def _rows_penalty(self, node: Node) -> float:
+        return self.sizes[node.inputs[0]] + self.sizes[node] / 2
 
     def _float_penalty(self, node: Node) -> float:
         is_dense = isinstance(node.op, PRODUCTS) and not is_depthwise(node)

@@ -15,7 +15,7 @@ from lowtide.quantize.exact import PERIODIC
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.ranges import HUGE, Bounds, Range, relevant_ranges
 from lowtide.quantize.regions import Regions
-from lowtide.quantize.roles import function_of, is_layer, is_relu, is_tap, variables, weights_of
+from lowtide.quantize.roles import function_of, is_layer, is_pointwise, is_relu, is_tap, variables, weights_of
 
 _MOST_FLOAT_WEIGHTS = 0.5  # beyond this share, the model would hardly be a quantized one
 _FEW_WEIGHTS = 1 << 14  # may be floats whatever their share, if the result is poor without
@@ -75,6 +75,12 @@ class Formats:
         if isinstance(node.op, ops.Elementwise):
             return node in self.dtypes and (is_tap(node) or self.heads[node] is not node)
         return node in self.dtypes or not node.op.selects
+
+    def can_round_rows(self, node: Node) -> bool:
+        """Whether a layer keeps its integer products beside a float tensor, where it would otherwise run in float."""
+        constraints = self.scheme.constraints
+        is_offered = constraints.rounds_rows and not constraints.fuses and self.scheme.dtype == INT8
+        return is_offered and node in self.int8_weights and is_pointwise(node)
 
     def readers(self, head: Node) -> list[Node]:
         """The operations outside a group that read it."""

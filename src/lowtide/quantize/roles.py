@@ -20,6 +20,12 @@ def is_depthwise(node: Node) -> bool:
     return isinstance(node.op, ops.Conv) and node.op.groups > 1 and node.inputs[1].shape[1] == 1
 
 
+def is_pointwise(node: Node) -> bool:
+    """A layer that reads one position at a time."""
+    is_1x1 = isinstance(node.op, ops.Conv) and node.op.groups == 1 and all(it.is_identity for it in node.op.windows)
+    return is_layer(node) and (is_1x1 or isinstance(node.op, ops.Linear))
+
+
 def is_embedding(node: Node) -> bool:
     if node.op != ops.Take(0) or node.dtype != FLOAT32 or not (table := node.inputs[0]).is_constant:
         return False

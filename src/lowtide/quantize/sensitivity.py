@@ -33,6 +33,12 @@ class Sensitivity:
     constants: dict[Node, float]  # the outputs' noise from the errors that were given for them
 
 
+def row_steps(values: np.ndarray) -> np.ndarray:
+    """Of rows that are rounded over their own ranges."""
+    spans = values.max(-1, keepdims=True, initial=0) - values.min(-1, keepdims=True, initial=0)
+    return np.asarray(np.maximum(spans / ROW_STEPS, np.finfo(FLOAT32).tiny))
+
+
 def measure_sensitivity(
     statistics: Statistics, tensors: set[Node], by_rows: set[Node], errors: Mapping[Node, np.ndarray]
 ) -> Sensitivity:
@@ -57,7 +63,7 @@ def measure_sensitivity(
 
     def observe(node: Node, values: np.ndarray, gradient: np.ndarray) -> None:
         if node in rows and gradient.size:
-            steps = (values.max(-1, initial=0) - values.min(-1, initial=0)) / ROW_STEPS
+            steps = row_steps(values)
             rows[node] += float(np.nan_to_num(np.vdot(steps**2, np.square(gradient).sum(-1)))) / len(calls)
         if node in errors:
             constants[node] += float(np.square(gradient * errors[node], dtype=np.float64).sum()) / len(calls)
