@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowtide.ir.dims import static
 from lowtide.kernels.emit import formats
-from lowtide.kernels.emit.formulas import store_result, store_steps
+from lowtide.kernels.emit.formulas import store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.emit.sweeps import RowTile, clamped_cell, output_rows, row_tiles, window_cells
 from lowtide.kernels.plan.depthwise import DepthwisePlan
@@ -52,10 +52,7 @@ def emit_depthwise(kernel: Kernel, plan: DepthwisePlan) -> None:
         for at, total in enumerate(totals):
             site = VectorSite(position | {(0,): image, (1,): channel, (last,): tile.output + at}, 1, count)
             with kernel.when_below(tile.output + at, plan.across.outputs, certain=at == 0 or not tile.edge):
-                if formula.integer_limits:
-                    store_steps(kernel, formula, site, total, may_be_nan=not x.quant)
-                else:
-                    store_result(kernel, formula, site, total)
+                store_sums(kernel, formula, [site], [total])
 
     images, row_span, tiles, channels = map(kernel.span, ("images", "rows", "tiles", "channels"))
     for image in kernel.over(images):

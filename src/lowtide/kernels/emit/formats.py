@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT64, UINT8, DType, Quant
 from lowtide.kernels.emit.halves import from_half, to_half
+from lowtide.kernels.emit.vectors import builder_of
 from lowtide.kernels.ssa.values import SsaValue
 
 # Adding this to a float32 below 2**22 leaves the rounded integer in the low bits.
@@ -54,18 +59,35 @@ def saturate(value: SsaValue, low: float, high: float) -> SsaValue:
     return (value < high).select(value, high)
 
 
+def round_to_bytes(values: Sequence[SsaValue], dtype: DType, low: float, high: float) -> SsaValue | None:
+    """`round_into` for up to four vectors, side by side in one register. None if the processor has no such way."""
+    isa = builder_of(values[0]).processor.isa
+    stored = isa.to_bytes(values, dtype) if dtype.itemsize == 1 and values[0].lanes == isa.lanes else None
+    if stored is None:
+        return None
+    sign, limits = "u" if dtype == UINT8 else "s", np.iinfo(dtype)
+    stored = stored.apply(f"{sign}max", low) if low > limits.min else stored
+    return stored.apply(f"{sign}min", high) if high < limits.max else stored
+
+
 def round_into(value: SsaValue, dtype: DType, low: float, high: float) -> SsaValue:
-    """Round half to even and saturate."""
+    """Round half to even and saturate. The value is not NaN."""
+    if (stored := round_to_bytes([value], dtype, low, high)) is not None:
+        return stored.shuffle(None, list(range(value.lanes)))
     if dtype.itemsize > 2:
         return cast(saturate(value, low, min(high, 2**31 - 128)).apply("roundeven"), dtype)
     return narrow((saturate(value, low, high) + ROUNDER).bitcast("i32"), dtype)
 
 
+def in_steps(value: SsaValue, quant: Quant, *, is_finite: bool = False) -> SsaValue:
+    """What is stored for a value, before rounding. NaN becomes the zero point."""
+    return (value if is_finite else value.is_nan().select(0, value)).fma(1 / quant.scale, quant.zero_point)
+
+
 def encode(value: SsaValue, dtype: DType, quant: Quant | None) -> SsaValue:
     if quant is None:
         return narrow(value, dtype)
-    scaled = value.is_nan().select(0, value).fma(1 / quant.scale, quant.zero_point)
-    return round_into(scaled, dtype, *quant.limits)
+    return round_into(in_steps(value, quant), dtype, *quant.limits)
 
 
 def shifted(stored: SsaValue, source: Quant, target: Quant) -> SsaValue:
@@ -79,8 +101,12 @@ def shifted(stored: SsaValue, source: Quant, target: Quant) -> SsaValue:
     return narrow(whole + shift, target.dtype)
 
 
-def rounded(value: SsaValue, dtype: DType, quant: Quant | None) -> SsaValue:
+def rounded(value: SsaValue, dtype: DType, quant: Quant | None, *, is_finite: bool = False) -> SsaValue:
     """What storing and loading the value would leave."""
+    if quant and dtype.itemsize <= 2:
+        low, high = ((limit - quant.zero_point) * quant.scale for limit in quant.limits)
+        isa, value = builder_of(value).processor.isa, value if is_finite else value.is_nan().select(0, value)
+        return (isa.at_most(isa.at_least(value, low), high).fma(1 / quant.scale, ROUNDER) - ROUNDER) * quant.scale
     return value if dtype == BOOL else decode(encode(value, dtype, quant), dtype, quant)
 
 

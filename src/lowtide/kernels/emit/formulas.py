@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from lowtide.ir import Node, ops
 from lowtide.ir.ops.elementwise import DIVISIONS
 from lowtide.kernels.emit import elementwise, formats
 from lowtide.kernels.emit.faults import check_divisors, checked_indices
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
+from lowtide.kernels.emit.tabulated import COARSE_ERROR, tabulated
+from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula, Lookup, scalar_of
+from lowtide.kernels.plan.stage import Span
 from lowtide.kernels.ssa.values import Offset, SsaValue
+
+_BYTES_IN_A_LANE = 4  # and so the vectors that one register of bytes holds
+_COARSE_STEP = 16 * COARSE_ERROR
 
 
 def _look_up(kernel: Kernel, lookup: Lookup, site: VectorSite) -> SsaValue:
@@ -29,17 +38,14 @@ def _is_private(formula: Formula, value: Node) -> bool:
     return len(readers) == 1 and isinstance(readers[0].op, ops.Clamp)
 
 
-def store_steps(kernel: Kernel, formula: Formula, site: VectorSite, unrounded: SsaValue, *, may_be_nan: bool) -> None:
-    """Store a sum that is already in the output's steps, from its zero point, which is also what NaN becomes."""
-    assert formula.integer_limits and formula.output.quant
-    if may_be_nan:
-        unrounded = unrounded.is_nan().select(formula.output.quant.zero_point, unrounded)
-    stored = formats.round_into(unrounded, formula.output.dtype, *formula.integer_limits)
-    kernel.put_stored(formula.output, site, stored)
+def _is_rounded_coarsely(formula: Formula, value: Node) -> bool:
+    """Whether it is stored as it is, in steps so long that a small error moves few values to the next."""
+    quant, later = formula.output.quant, formula.nodes[formula.nodes.index(value) + 1 :]
+    is_stored = all(isinstance(node.op, ops.Cast) and node.quant for node in later) and len(later) <= 1
+    return bool(quant and quant.scale >= _COARSE_STEP and is_stored and formula.is_finite)
 
 
-def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None = None) -> None:
-    """Compute the formula for one vector, and store it."""
+def _result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None) -> SsaValue:
     values = {
         node: _look_up(kernel, source, site) if isinstance(source, Lookup) else kernel.get(source, site)
         for node, source in formula.operands.items()
@@ -50,16 +56,64 @@ def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaVa
         if previous and result is not None:
             # Rounding before a clamp on the same grid changes nothing.
             exact = isinstance(node.op, ops.Clamp) and node.quant == previous.quant and _is_private(formula, previous)
-            values[previous] = result if exact else formats.rounded(result, previous.dtype, previous.quant)
+            rounded = partial(formats.rounded, result, previous.dtype, previous.quant, is_finite=formula.is_finite)
+            values[previous] = result if exact else rounded()
         inputs = [values[source] if source in values else _scalar(kernel, source) for source in node.inputs]
         if _may_divide_by_zero(node):
             check_divisors(kernel, inputs[1], site.count)
-        previous, result = node, _apply(node, inputs)
+        previous, result = node, None
+        if isinstance(node.op, ops.Unary):
+            result = tabulated(node.op.function, inputs[0], is_coarse=_is_rounded_coarsely(formula, node))
+        result = _apply(node, inputs) if result is None else result
     assert result is not None
-    if formula.rounds_for_products and (halves := kernel.processor.isa.to_bfloat16(result)) is not None:
-        kernel.put_stored(formula.output, site, halves)
-    else:
-        kernel.put(formula.output, site, result)
+    return result
+
+
+def _put_steps(
+    kernel: Kernel, output: View, sites: Sequence[VectorSite], steps: Sequence[SsaValue], limits: Span
+) -> None:
+    """Round consecutive vectors together, where the processor can."""
+    counts = [site.count for site in sites if isinstance(site.count, int)]
+    is_run = len(counts) == len(sites) > 1 and sites[0].stride_in(output) == 1 and sum(counts) % _BYTES_IN_A_LANE == 0
+    if is_run and (stored := formats.round_to_bytes(steps, output.dtype, *limits)) is not None:
+        pointer = kernel.pointer(output, offset_of(output, sites[0].position))
+        kernel.write_run(pointer, stored.bitcast("i32", kernel.lanes), sum(counts) // _BYTES_IN_A_LANE)
+        return
+    for site, vector in zip(sites, steps, strict=True):
+        kernel.put_stored(output, site, formats.round_into(vector, output.dtype, *limits))
+
+
+def store_results(
+    kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], seeds: Sequence[SsaValue | None]
+) -> None:
+    """Compute the formula for vectors that follow one another along their axis, and store them."""
+    output = formula.output
+    for first in range(0, len(sites), _BYTES_IN_A_LANE):
+        part = slice(first, first + _BYTES_IN_A_LANE)
+        results = [_result(kernel, formula, site, seed) for site, seed in zip(sites[part], seeds[part], strict=True)]
+        if output.quant:
+            steps = [formats.in_steps(result, output.quant, is_finite=formula.is_finite) for result in results]
+            _put_steps(kernel, output, sites[part], steps, output.quant.limits)
+            continue
+        for site, result in zip(sites[part], results, strict=True):
+            halves = kernel.processor.isa.to_bfloat16(result) if formula.rounds_for_products else None
+            kernel.put_stored(output, site, formats.narrow(result, output.dtype) if halves is None else halves)
+
+
+def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None = None) -> None:
+    store_results(kernel, formula, [site], [seed])
+
+
+def store_sums(kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], sums: Sequence[SsaValue]) -> None:
+    """As `store_results`, for a kernel whose constants give the output's steps if the formula has `integer_limits`."""
+    output, limits = formula.output, formula.integer_limits
+    if not (limits and output.quant):
+        store_results(kernel, formula, sites, sums)
+        return
+    steps = sums if formula.is_finite else [it.is_nan().select(output.quant.zero_point, it) for it in sums]
+    for first in range(0, len(sites), _BYTES_IN_A_LANE):
+        part = slice(first, first + _BYTES_IN_A_LANE)
+        _put_steps(kernel, output, sites[part], steps[part], limits)
 
 
 def _may_divide_by_zero(node: Node) -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from lowtide.ir.dims import Dim, static, upper_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
-from lowtide.kernels.emit.formulas import store_result, store_steps
+from lowtide.kernels.emit.formulas import store_results, store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import CACHE_LINE
@@ -121,8 +121,9 @@ class _Driver:
                 totals[:] = sums(replace(self.microkernel, skips_gaps=True))
 
         def finish(row: Index, vectors: Sequence[SsaValue]) -> None:
-            for vector, total in enumerate(vectors):
-                self._store(site(row, vector), total, slot + vector * kernel.lanes)
+            sums = [self._scaled(total, slot + vector * kernel.lanes) for vector, total in enumerate(vectors)]
+            store = store_sums if self.packed else store_results
+            store(kernel, product.formula, [site(row, vector) for vector in range(len(vectors))], sums)
 
         if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE:
             for row in range(height):
@@ -140,14 +141,11 @@ class _Driver:
             vectors = [kernel.load(place, element, kernel.lanes) for place in places]
             finish(line, list(map(SsaValue.__add__, vectors, initial)) if lacks_initial else vectors)
 
-    def _store(self, site: VectorSite, total: SsaValue, slot: Index) -> None:
+    def _scaled(self, total: SsaValue, slot: Index) -> SsaValue:
         if self.packed and self.packed.affine:
             scale, offset = (self.kernel.read_vector(view, slot) for view in self.packed.affine)
             total = total.convert("sitofp", "float").fma(scale, offset)
-        if self.packed and self.product.formula.integer_limits:
-            store_steps(self.kernel, self.product.formula, site, total, may_be_nan=not self.microkernel.is_integer)
-        else:
-            store_result(self.kernel, self.product.formula, site, total)
+        return total
 
     def _sum(
         self,

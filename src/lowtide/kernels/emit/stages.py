@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lowtide.ir.dims import Dim
 from lowtide.kernels.emit.attention import emit_attention
+from lowtide.kernels.emit.byte_depthwise import emit_byte_depthwise
 from lowtide.kernels.emit.depthwise import emit_depthwise
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.maps import emit_iota, emit_map, emit_pad
@@ -22,6 +23,7 @@ from lowtide.kernels.emit.winograd.live import emit_live
 from lowtide.kernels.emit.winograd.outputs import emit_output_transform
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.attention import AttentionPlan
+from lowtide.kernels.plan.byte_depthwise import ByteDepthwisePlan
 from lowtide.kernels.plan.depthwise import DepthwisePlan
 from lowtide.kernels.plan.maps import IotaPlan, MapPlan, PadPlan
 from lowtide.kernels.plan.pooling import PoolIndicesPlan, PoolPlan
@@ -36,6 +38,7 @@ from lowtide.kernels.processor import Processor
 _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ArgReducePlan: emit_arg_reduce,
     AttentionPlan: emit_attention,
+    ByteDepthwisePlan: emit_byte_depthwise,
     DepthwisePlan: emit_depthwise,
     InputTransformPlan: emit_input_transform,
     IotaPlan: emit_iota,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from lowtide.ir.types import INT16
+from lowtide.ir.types import INT16, DType
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
@@ -29,6 +30,7 @@ class InstructionSet:
     registers: int  # for vectors
     row_pointers = 9  # general registers left for the rows of a tile
     converts_halves = False
+    table_entries = 0  # how many floats one instruction can choose among
     depthwise_outputs = 16  # the most that one tile of a depthwise convolution sums at once
 
     def __init__(self, features: frozenset[str]) -> None:
@@ -57,6 +59,17 @@ class InstructionSet:
     def to_bfloat16(self, x: SsaValue) -> SsaValue | None:
         """The bits of the nearest bfloat16 values, if one instruction gives them. It may flush subnormals to zero."""
         return None
+
+    def to_bytes(self, values: Sequence[SsaValue], dtype: DType) -> SsaValue | None:
+        """Up to four vectors of floats, rounded half to even and saturated, as the first bytes of a register.
+
+        None if that is no quicker than narrowing each alone. No value is NaN.
+        """
+        return None
+
+    def look_up(self, table: Sequence[float], index: SsaValue) -> SsaValue:
+        """In each lane, the entry that the low bits of its index name. The table has `table_entries`."""
+        raise NotImplementedError
 
     def masks(self, itemsize: int) -> bool:
         """Whether it loads and stores part of a vector in one instruction."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from lowtide.ir.types import BFLOAT16, INT8
+from lowtide.ir.types import BFLOAT16, INT8, UINT8, DType
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import Instruction, Microkernel, Sums
 from lowtide.kernels.machine.model import MachineModel
@@ -228,6 +228,22 @@ class Neon(InstructionSet):
 
     def to_bfloat16(self, x: SsaValue) -> SsaValue | None:
         return x.convert("fptrunc", "bfloat").bitcast("i16") if "bf16" in self.features else None
+
+    def to_bytes(self, values: Sequence[SsaValue], dtype: DType) -> SsaValue | None:
+        code = values[0].code
+
+        def narrowed(name: str, element: str, parts: Sequence[SsaValue]) -> SsaValue:
+            """One or two registers in one."""
+            lanes = parts[0].lanes
+            halves = [
+                code.intrinsic(f"llvm.aarch64.neon.{name}.v{lanes}{element}", element, lanes, [it]) for it in parts
+            ]
+            picks = [at if at < lanes * len(parts) else None for at in range(2 * lanes)]
+            return halves[0].shuffle(halves[-1], picks)
+
+        whole = [code.intrinsic("llvm.aarch64.neon.fcvtns.v4i32.v4f32", "i32", self.lanes, [it]) for it in values]
+        words = [narrowed("sqxtn", "i16", whole[at : at + 2]) for at in range(0, len(whole), 2)]
+        return narrowed("sqxtun" if dtype == UINT8 else "sqxtn", "i8", words)
 
     def maximum(self, a: SsaValue, b: SsaValue) -> SsaValue:
         return a.apply("maximum", b)

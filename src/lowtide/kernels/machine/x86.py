@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from lowtide.ir.types import BFLOAT16, INT8, INT16, UINT8
+from lowtide.ir.types import BFLOAT16, INT8, INT16, UINT8, DType
 from lowtide.kernels.machine.amx import ROW_BYTES, TileMicrokernel, request_tiles
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import LongSums, Microkernel
@@ -40,6 +40,8 @@ _PREREQUISITES = {
 _V3 = "avx2 fma f16c bmi bmi2"
 _V4 = f"{_V3} {AVX512}"
 _ICE_LAKE = f"{_V4} avx512vnni avx512vbmi avx512vbmi2 gfni"
+_CURRENT_ROUNDING = 4
+_BEYOND_BYTES = 256
 _PAIR_INSTRUCTIONS = 4 / 3  # a multiplication and an addition on three ports, where multiply-adds have two
 
 
@@ -74,6 +76,14 @@ def _dot_of_bfloat16(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaVal
     return total.code.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", "float", total.lanes, [total, *operands])
 
 
+def _nearest_integers(x: SsaValue) -> SsaValue:
+    code = x.code
+    if x.lanes == 8:
+        return code.intrinsic("llvm.x86.avx.cvt.ps2dq.256", "i32", x.lanes, [x])
+    options = [code.constant(0, "i32", x.lanes), code.constant(-1, "i16"), code.constant(_CURRENT_ROUNDING, "i32")]
+    return code.intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", "i32", x.lanes, [x, *options])
+
+
 class X86(InstructionSet):
     architectures = ("x86_64",)
     baseline = "x86-64"
@@ -96,6 +106,7 @@ class X86(InstructionSet):
         self.converts_halves = "f16c" in features
         if self._has_avx512:
             self.name, self.lanes, self.registers = "AVX-512", 16, 32
+            self.table_entries = 2 * self.lanes
         elif "avx2" in features:
             self.name, self.lanes, self.registers = "AVX2", 8, 16
         else:
@@ -140,6 +151,31 @@ class X86(InstructionSet):
         if "avx512bf16" not in self.features or x.lanes != self.lanes:
             return None
         return x.code.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", "bfloat", x.lanes, [x]).bitcast("i16")
+
+    def to_bytes(self, values: Sequence[SsaValue], dtype: DType) -> SsaValue | None:
+        if len(values) == 1 or "avx2" not in self.features:
+            return None
+        code, lanes = values[0].code, self.lanes
+        family, suffix = ("avx512", ".512") if self._has_avx512 else ("avx2", "")
+
+        def packed(name: str, element: str, a: SsaValue, b: SsaValue) -> SsaValue:
+            return code.intrinsic(f"llvm.x86.{family}.{name}{suffix}", element, 2 * a.lanes, [a, b])
+
+        # A float beyond an int32 would become the most negative one.
+        whole = [_nearest_integers(self.at_most(value, _BEYOND_BYTES)) for value in values]
+        words = [
+            packed("packssdw", "i16", whole[at], whole[min(at + 1, len(whole) - 1)]) for at in range(0, len(whole), 2)
+        ]
+        quarters = packed("packuswb" if dtype == UINT8 else "packsswb", "i8", words[0], words[-1]).bitcast("i32", lanes)
+        # Packing keeps within blocks of 16 bytes, each of which now has four bytes of every vector.
+        blocks = lanes // 4
+        return quarters.shuffle(None, [at % blocks * 4 + at // blocks for at in range(lanes)]).bitcast("i8", 4 * lanes)
+
+    def look_up(self, table: Sequence[float], index: SsaValue) -> SsaValue:
+        code = index.code
+        assert isinstance(code, FunctionBuilder)
+        first, second = (code.vector(half, "float") for half in (table[: self.lanes], table[self.lanes :]))
+        return code.intrinsic("llvm.x86.avx512.vpermi2var.ps.512", "float", self.lanes, [first, index, second])
 
     def masks(self, itemsize: int) -> bool:
         return self._has_avx512 or ("avx2" in self.features and itemsize >= 4)

@@ -79,6 +79,22 @@ def _layer(node: Node, lanes: int) -> _Layer:
     )
 
 
+def _has_int8_weights(node: Node) -> bool:
+    weight = node.inputs[1]
+    quant = weight.quant if weight.is_constant else None
+    return bool(quant and quant.dtype == INT8 and quant.zero_point == 0 and quant.axis in (None, 0))
+
+
+def multiplies_bytes(node: Node) -> bool:
+    x, weight = node.inputs[:2]
+    return (
+        bool(x.quant)
+        and x.dtype.itemsize == 1
+        and _has_int8_weights(node)
+        and weight.data[0].size <= _MAX_INTEGER_TERMS
+    )
+
+
 def _candidates(node: Node, processor: Processor) -> Iterator[Microkernel]:
     """Those that take the node's operands."""
     x, weight = node.inputs[:2]
@@ -86,16 +102,14 @@ def _candidates(node: Node, processor: Processor) -> Iterator[Microkernel]:
     if not weight.is_constant:
         yield floats
         return
-    terms, quant = weight.data[0].size, weight.quant
-    is_symmetric = quant and quant.dtype == INT8 and quant.zero_point == 0 and quant.axis in (None, 0)
-    if x.quant and is_symmetric and x.dtype.itemsize == 1 and terms <= _MAX_INTEGER_TERMS:
+    if multiplies_bytes(node):
         left = processor.isa.integer_microkernel.left
         yield from (it for it in others if it.left == left and not isinstance(it, LongSums))
         return
     yield floats
-    if x.quant and is_symmetric and x.dtype == INT16 and x.quant.zero_point == 0:
+    if x.quant and _has_int8_weights(node) and x.dtype == INT16 and x.quant.zero_point == 0:
         words = (it for it in others if it.left == INT16 and it.depth > 1)
-        yield from (it for it in words if isinstance(it, LongSums) == (terms > MOST_WIDE_TERMS))
+        yield from (it for it in words if isinstance(it, LongSums) == (weight.data[0].size > MOST_WIDE_TERMS))
     elif weight.dtype == BFLOAT16 and not (x.quant or node.quant):
         yield from (it for it in others if it.right == BFLOAT16)
 

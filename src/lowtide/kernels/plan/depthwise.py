@@ -74,6 +74,11 @@ def _tiling(x: View, window: Sliding, isa: InstructionSet) -> RowTiling:
     return RowTiling(tile, stretches(window, length, tile, _skipped_taps(window, length)))
 
 
+def is_small_image(output: View) -> bool:
+    """Its producer then shared out its channels, which are in the right core's cache."""
+    return usual(output.extent(range(2, output.rank))) <= _SMALL_IMAGE
+
+
 def depthwise_stage(
     formula: Formula, x: View, weight: np.ndarray, bias: np.ndarray, windows: Sequence[Sliding], processor: Processor
 ) -> Stage:
@@ -92,8 +97,6 @@ def depthwise_stage(
     reaches = [sweep.reach for sweep in (*sweeps, across)]
     products = output.size * math.prod(window.size for window in windows)
     instructions = (usual(products) + output.usual_size * formula.cost) / lanes
-    # A small image's producer shared out its channels, which are then in the right core's cache.
-    is_small = usual(output.extent(range(2, x.rank))) <= _SMALL_IMAGE
     return Stage(
         "depthwise",
         plan,
@@ -102,7 +105,7 @@ def depthwise_stage(
         [Access(x, [*in_step((0, 1)), *reaches]), Access(plan.packed), *formula.accesses],
         cycles=instructions / model.arithmetic_rate + x.nbytes / model.private_rate,
         flops=2 * products,
-        sharing=("images", "channels", "rows", "tiles") if is_small else (),
+        sharing=("images", "channels", "rows", "tiles") if is_small_image(output) else (),
         row_axis=2 if sweeps else None,
         sliced_by="channels" if sweeps else None,
     )

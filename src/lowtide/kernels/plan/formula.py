@@ -10,7 +10,7 @@ import numpy as np
 from lowtide.ir import Node, ops
 from lowtide.ir.dims import Dim
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import BFLOAT16
+from lowtide.ir.types import BFLOAT16, FLOAT32
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.stage import Access, in_step
 from lowtide.kernels.processor import Processor
@@ -23,6 +23,7 @@ _INSTRUCTIONS |= dict.fromkeys(
     ["gelu", "erf", "softplus", "pow", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"], 40
 )
 _INSTRUCTIONS |= dict.fromkeys(["floor_div", "remainder", "trunc_div", "fmod"], 300)
+_TOTAL_FUNCTIONS = {"add", "sub", "mul", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hardswish", "hardsigmoid"}
 _QUANTIZED_VIEW = 5  # instructions that load or store a vector of it
 
 
@@ -41,6 +42,11 @@ class Lookup:
         data, reaches = self.data.unstretched(), in_step(range(self.data.rank))
         choices = replace(data, shape=(*data.shape, self.length), strides=(*data.strides, self.stride))
         return [Access(self.indices.unstretched(), reaches), Access(choices, reaches, charged=data.nbytes)]
+
+
+def _keeps_finite(node: Node) -> bool:
+    is_total = isinstance(node.op, ops.Conv | ops.Linear | ops.Clamp | ops.Cast)
+    return node.type.real.dtype == FLOAT32 and (is_total or getattr(node.op, "function", "") in _TOTAL_FUNCTIONS)
 
 
 def scalar_of(node: Node) -> float | None:
@@ -94,15 +100,28 @@ class Formula:
         """Set when the formula only clamps and quantizes its seed. A kernel may then fold the output's scale and
         zero point into its own constants, and store steps."""
         quant = self.output.quant
-        if not (quant and self.seed and all(node.quant == self.seed.quant for node in self.nodes)):
+        if not (quant and self.seed):
+            return None
+        chain = [self.seed, *self.nodes]
+        if any(node.quant != chain[-1].quant and (node.quant or node.dtype != FLOAT32) for node in chain):
             return None
         low, high = quant.limits
         for node in self.nodes:
+            if node.op == ops.Cast(FLOAT32):
+                continue
             if not isinstance(node.op, ops.Clamp):
                 return None
             floor, ceiling = map(int, quant.quantize(np.array([node.op.low, node.op.high])))
             low, high = min(max(low, floor), ceiling), min(max(high, floor), ceiling)
         return low, high
+
+    @cached_property
+    def is_finite(self) -> bool:
+        """Whether it starts from quantized values, and so can never meet a NaN."""
+        computed = [*self.nodes, *([self.seed] if self.seed else [])]
+        sources = [source for node in computed for source in node.inputs if source not in computed]
+        has_finite_sources = all(it.quant or (it.is_constant and np.isfinite(it.data).all()) for it in sources)
+        return bool(computed) and all(map(_keeps_finite, computed)) and has_finite_sources
 
     @cached_property
     def rounds_for_products(self) -> bool:

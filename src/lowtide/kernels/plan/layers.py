@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from lowtide.ir import Node, Quant, Sliding, ops
 from lowtide.ir.dims import Dim, static, usual
 from lowtide.ir.dims import product as multiplied
-from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.kernels.abi import Region
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.fusion import Group
 from lowtide.kernels.place.views import View, dense, merge_axes
 from lowtide.kernels.plan import depthwise
-from lowtide.kernels.plan.arithmetic import choose_microkernel, merge_factor
+from lowtide.kernels.plan.arithmetic import choose_microkernel, merge_factor, multiplies_bytes
+from lowtide.kernels.plan.byte_depthwise import byte_depthwise_stage, suits_bytes
 from lowtide.kernels.plan.context import Context
+from lowtide.kernels.plan.filters import Filters
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.maps import pad_stage
 from lowtide.kernels.plan.packing import Matrices
@@ -32,47 +33,6 @@ from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding,
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
 _WORTH_SKIPPING = 0.96  # the share of taps that meet data, below which tiles skip the others
-
-
-@dataclass(frozen=True)
-class Filters:
-    """A constant weight and its bias, output channels first. With `scales`, the values are int8 steps."""
-
-    values: np.ndarray
-    bias: np.ndarray | None
-    scales: np.ndarray | None = None
-    has_gaps: bool = False
-
-    @staticmethod
-    def of(node: Node, *, integer: bool) -> Filters:
-        _, weight, *rest = node.inputs
-        bias = real_values(rest[0].data, rest[0].type) if rest else None
-        if integer and weight.quant:
-            return Filters(weight.data, bias, np.resize(weight.quant.scales, len(weight.data)))
-        return Filters(real_values(weight.data, weight.type), bias)
-
-    @property
-    def dense_bias(self) -> np.ndarray:
-        return np.zeros(len(self.values), np.float32) if self.bias is None else self.bias
-
-    def merged(self, groups: int, factor: int) -> Filters:
-        """Every `factor` groups as one, with gaps between them: see `Matrices`."""
-        outputs, depth, *kernel = self.values.shape
-        shape = (groups // factor, factor, outputs // groups, factor, depth, *kernel)
-        blocks = np.full(shape, -0.0, self.values.dtype)
-        own = self.values.reshape(groups // factor, factor, -1, depth, *kernel) + 0  # adding makes each zero positive
-        for index in range(factor):
-            blocks[:, index, :, index] = own[:, index]
-        return replace(self, values=blocks.reshape(outputs, factor * depth, *kernel), has_gaps=self.scales is None)
-
-    def matrices(self, groups: int, depth_order: Sequence[int]) -> Matrices:
-        shape = (groups, self.values[0].size, len(self.values) // groups)
-
-        def values() -> np.ndarray:
-            return self.values.transpose(0, *depth_order).reshape(groups, shape[2], shape[1]).swapaxes(1, 2)
-
-        bias, scales = (None if it is None else it.reshape(groups, -1) for it in (self.bias, self.scales))
-        return Matrices(shape, values, bias, scales, self.has_gaps)
 
 
 def _operand_format(x: View, microkernel: Microkernel) -> tuple[DType, Quant | None]:
@@ -164,6 +124,11 @@ def plan_conv(context: Context, group: Group, node: Node) -> None:
 
 
 def _plan_depthwise(context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding]) -> None:
+    processor = context.processor
+    if multiplies_bytes(node) and suits_bytes(static(x.shape[1]), windows, processor):
+        x = _left_operand(context, x, ops.channels_last_order(x.rank), processor.isa.integer_microkernel)
+        context.add(byte_depthwise_stage(formula, x, Filters.of(node, integer=True), windows, processor))
+        return
     filters = Filters.of(node, integer=False)
     if max(windows[-1].pad) > depthwise.MAX_PADDING:
         x = _padded(context, x, windows, context.processor.isa.float_microkernel)
