@@ -90,26 +90,17 @@ def shares(graphs: list[Graph], processor: Processor, count: int, *, verbose: bo
     }
 
 
-def _graph(name: str, precision: str) -> Graph:
-    import lowtide
-    from benchmarks import workloads
-    from lowtide.ir.serialize import decode_graph
-    from lowtide.runtime.model import read_cpu_payload
-
-    workload, quick = workloads.network(name), lowtide.Quantization(rounding="nearest", repair=False, min_snr=None)
-    options = {"calibration": [workload.built[1]], "quantization": quick} if precision == "int8" else {}
-    return decode_graph(read_cpu_payload(lowtide.compile(workload.exported, precision=precision, **options).to_bytes()))
-
-
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Networks. Default: resnet18 and mobilenet_v2.")] = None,
     stages: Annotated[int, typer.Option(help="How many of each kind to take from a network.")] = 3,
     verbose: Annotated[bool, typer.Option(help="Print each loop's cycles and its two bounds.")] = False,
 ) -> None:
     """Print the share of a loop's cycles in which its busiest unit works, and in brackets that of its arithmetic."""
+    from benchmarks import workloads
+
     print(f"| Core | Precision | {' | '.join(KINDS)} |\n|---|---|{'--:|' * len(KINDS)}")
     for precision in ("float", "bfloat16", "int8"):
-        graphs = [_graph(name, precision) for name in names or ["resnet18", "mobilenet_v2"]]
+        graphs = [workloads.network(name).graph(precision) for name in names or ["resnet18", "mobilenet_v2"]]
         for processor in (named_processor("aarch64-linux-gnu", core) for core in CORES):
             if precision != "bfloat16" or "bf16" in processor.features:
                 found = shares(graphs, processor, stages, verbose=verbose)

@@ -46,10 +46,7 @@ def _workloads(names: list[str], batch: int, size: int | None, seed: int) -> Ite
 
 def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: bool) -> dict[str, peers.Engine]:
     model, inputs = workload.built
-    # Random weights may leave a network too sensitive to quantize well, which does not matter to its speed.
-    quantizing = {"calibration": [inputs], "quantization": lowtide.Quantization(min_snr=None)}
-    options = {} if precision in FLOAT_PRECISIONS else quantizing
-    file = lowtide.compile(workload.exported, precision=precision, **options).to_bytes()
+    file = workload.compiled(precision)
     engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
     if avx2:
         engines["Lowtide AVX2"] = partial(

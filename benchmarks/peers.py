@@ -107,7 +107,7 @@ def eager(workload: Workload, precision: str, threads: int) -> Engine:
 
 
 def lowtide_in_float(workload: Workload, precision: str, threads: int) -> Engine:
-    return partial(lowtide.load(lowtide.compile(workload.exported).to_bytes(), threads), *arrays(workload))
+    return partial(lowtide.load(workload.compiled("float"), threads), *arrays(workload))
 
 
 PEERS = {

@@ -11,6 +11,11 @@ from random import Random
 import torch
 from torch import nn
 
+import lowtide
+from lowtide.ir import Graph
+from lowtide.ir.serialize import decode_graph
+from lowtide.runtime.model import read_cpu_payload
+from lowtide.targets import FLOAT_PRECISIONS
 from tests.support import networks
 
 TUNED = (*networks.CONVOLUTIONAL, "resnet50")
@@ -42,6 +47,15 @@ class Workload:
     @cached_property
     def exported(self) -> torch.export.ExportedProgram:
         return torch.export.export(*self.built)
+
+    def compiled(self, precision: str) -> bytes:
+        """For the cpu target. Random weights may be too sensitive to quantize well, which does not matter to speed."""
+        quantizing = {"calibration": [self.built[1]], "quantization": lowtide.Quantization(min_snr=None)}
+        options = {} if precision in FLOAT_PRECISIONS else quantizing
+        return lowtide.compile(self.exported, precision=precision, **options).to_bytes()
+
+    def graph(self, precision: str) -> Graph:
+        return decode_graph(read_cpu_payload(self.compiled(precision)))
 
     @property
     def file_stem(self) -> str:
