@@ -70,7 +70,8 @@ def test_the_sweep_is_right_under_another_tuning(seed):
 @pytest.mark.parametrize("height", KERNEL_SIZES)
 def test_every_kernel_size_has_a_tiling_or_goes_without(height):
     for width in KERNEL_SIZES:
-        tiling = choose_tiling(named_processor(None, None), (1, 64, 40, 40), 64, (Sliding(height), Sliding(width)))
+        host, windows = host_processor(), (Sliding(height), Sliding(width))
+        tiling = choose_tiling(host, (1, 64, 40, 40), 64, windows, host.isa.float_microkernel)
         assert tiling is None or (tiling.down.taps, tiling.across.taps) == (height, width)
 
 
@@ -111,8 +112,10 @@ def test_arm_code_leaves_the_platform_register_alone(system):
 
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
-@pytest.mark.parametrize(("cpu", "has_dot"), [("cortex-a53", False), ("cortex-a72", False), ("cortex-a76", True)])
-def test_linux_on_arm_takes_the_dot_product_from_the_kernel(cpu, has_dot, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("cpu", "products"), [("cortex-a72", ""), ("cortex-a76", "dotprod"), ("max", "dotprod i8mm bf16")]
+)
+def test_linux_on_arm_takes_the_products_from_the_kernel(cpu, products, tmp_path, monkeypatch):
     """`getauxval` is answered by an emulated processor."""
     source = "#include <stdio.h>\n#include <stdlib.h>\n#include <sys/auxv.h>\nint main(int count, char **words) {"
     (tmp_path / "ask.c").write_text(source + 'printf("%lu", getauxval(atol(words[1]))); }')
@@ -122,4 +125,4 @@ def test_linux_on_arm_takes_the_dot_product_from_the_kernel(cpu, has_dot, tmp_pa
         return int(subprocess.check_output(["qemu-aarch64", "-cpu", cpu, tmp_path / "ask", str(key)]))
 
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(getauxval=getauxval))
-    assert ("dotprod" in arm_features("aarch64-unknown-linux-gnu")) == has_dot
+    assert arm_features("aarch64-unknown-linux-gnu") == {"neon", *products.split()}

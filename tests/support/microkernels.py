@@ -14,7 +14,7 @@ from lowtide.ir.types import FLOAT32, INT8, INT16
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import LongSums
 from lowtide.kernels.machine.x86 import AMX
-from lowtide.kernels.plan import arithmetic
+from lowtide.kernels.plan import arithmetic, layers
 from lowtide.kernels.processor import Processor, host_processor
 
 _XEON = named_processor("x86_64-linux-gnu", "sapphirerapids")
@@ -56,7 +56,8 @@ def expanded(processor):
 
 
 def prefer(microkernel, monkeypatch):
-    """Make layers take it wherever it is legal."""
+    """Make layers take it wherever it is legal, and directly."""
+    monkeypatch.setattr(layers, "choose_tiling", lambda *_: None)
     cycles = arithmetic._cycles
 
     def biased(layer, candidate, processor):

@@ -43,6 +43,12 @@ def narrow(value: SsaValue, dtype: DType) -> SsaValue:
     return value.convert("zext" if dtype == BOOL else "trunc", stored_element(dtype))
 
 
+def narrow_operand(value: SsaValue, dtype: DType) -> SsaValue:
+    """As `narrow`, for a product to read. Those in bfloat16 take subnormals for zero, so this may too."""
+    halves = builder_of(value).processor.isa.to_bfloat16(value) if dtype == BFLOAT16 else None
+    return narrow(value, dtype) if halves is None else halves
+
+
 def steps(stored: SsaValue, quant: Quant) -> SsaValue:
     """A quantized value in units of its scale."""
     whole = widen(stored, quant.dtype)

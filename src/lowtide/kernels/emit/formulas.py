@@ -95,9 +95,9 @@ def store_results(
             steps = [formats.in_steps(result, output.quant, is_finite=formula.is_finite) for result in results]
             _put_steps(kernel, output, sites[part], steps, output.quant.limits)
             continue
+        narrow = formats.narrow_operand if formula.rounds_for_products else formats.narrow
         for site, result in zip(sites[part], results, strict=True):
-            halves = kernel.processor.isa.to_bfloat16(result) if formula.rounds_for_products else None
-            kernel.put_stored(output, site, formats.narrow(result, output.dtype) if halves is None else halves)
+            kernel.put_stored(output, site, narrow(result, output.dtype))
 
 
 def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None = None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from lowtide.ir.dims import static
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.kernel import Kernel, offset_of
 from lowtide.kernels.plan.unfolding import UnfoldPlan
@@ -14,10 +15,14 @@ from lowtide.kernels.ssa.values import Index
 _UNROLLED_VECTORS = 32
 
 
+def _terms(depth: Sequence[Run]) -> int:
+    return math.prod(static(run.length) for run in depth)
+
+
 def emit_unfold(kernel: Kernel, plan: UnfoldPlan) -> None:
     output, source, lanes = plan.output, plan.source, kernel.lanes
     element = formats.stored_element(output.dtype)
-    terms, width = math.prod(run.length for run in plan.depth), output.size // output.extent(plan.shared + plan.inner)
+    terms, width = _terms(plan.depth), plan.width
 
     def indices(count: int, vectors: int) -> Iterable[Index]:
         return range(count) if count * vectors <= _UNROLLED_VECTORS else kernel.loop(0, count)
@@ -25,11 +30,11 @@ def emit_unfold(kernel: Kernel, plan: UnfoldPlan) -> None:
     def copy(depth: Sequence[Run], origin: Index, place: Index) -> None:
         run, *inside = depth
         if inside:
-            size = math.prod(it.length for it in inside)
-            for index in indices(run.length, max(size // lanes, size // inside[-1].length)):
+            size = _terms(inside)
+            for index in indices(static(run.length), max(size // lanes, _terms(inside[:-1]))):
                 copy(inside, origin + index * run.stride, place + index * size)
             return
-        whole, rest = divmod(run.length, lanes)
+        whole, rest = divmod(static(run.length), lanes)
         for index in indices(whole, 1):
             move(origin + index * lanes, place + index * lanes, lanes)
         if rest:

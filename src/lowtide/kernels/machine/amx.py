@@ -20,6 +20,7 @@ TILE_ROWS, ROW_BYTES = 16, 64
 _TILES, _TILE_BYTES, _LANE_BYTES = 8, TILE_ROWS * ROW_BYTES, 4
 # The sums are two tiles down by two across, in registers 0 to 3. The operands follow.
 _ACROSS, _FIRST_LEFT, _FIRST_RIGHT = 2, 4, 6
+_VECTOR_ROWS = 4
 # Palette 1, each tile's bytes in a row from byte 16, and each tile's rows from byte 48.
 _CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *[ROW_BYTES] * _TILES, *[TILE_ROWS] * _TILES)
 
@@ -115,7 +116,10 @@ def _sum_tiles(rows: int, vectors: int) -> Iterator[tuple[int, int, int]]:
 
 @dataclass(frozen=True)
 class TileMicrokernel(Microkernel):
-    """A step is 64 bytes of each row. A load cannot stop short, so it is given only whole steps and whole tiles."""
+    """A step is 64 bytes of each row. A load cannot stop short, so it is given only whole steps and whole tiles.
+
+    Fewer rows are summed in vectors, by `instruction`, from the same packed weights.
+    """
 
     is_native: bool = True
 
@@ -129,13 +133,16 @@ class TileMicrokernel(Microkernel):
         return True
 
     def expanded(self) -> Self:
-        return replace(self, is_native=False)
+        return replace(self, instruction=None, is_native=False)
 
     def _tiles(self, code: FunctionBuilder, state: Sequence[SsaValue] = ()) -> _Tiles:
         return (_Tiles if self.is_native else _PlainTiles)(code, self, state)
 
     def fits(self, rows: int, vectors: int, *, evenly_spaced: bool) -> bool:
         return vectors <= _ACROSS and rows in self.heights and evenly_spaced
+
+    def lower_heights(self, rows: int) -> set[int]:
+        return {TILE_ROWS, _VECTOR_ROWS, 1}
 
     def step_cycles(self, model: MachineModel, rows: int, vectors: int) -> float:
         """The operands of a long sum do not fit the nearest cache."""
@@ -162,6 +169,8 @@ class TileMicrokernel(Microkernel):
         self._tiles(code).release()
 
     def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
+        if rows < TILE_ROWS:
+            return super().start(code, initial, rows)
         state = [] if self.is_native else [code.stack(_TILES * _TILE_BYTES)]
         for tile, _, _ in _sum_tiles(rows, len(initial)):
             self._tiles(code, state).zero(tile)
@@ -179,6 +188,9 @@ class TileMicrokernel(Microkernel):
         step: int,
         steps: int,
     ) -> None:
+        if len(rows) < TILE_ROWS:
+            self._accumulate_in_vectors(code, totals, rows, rights)
+            return
         tiles = self._tiles(code, totals)
         stride = rows[1].convert("ptrtoint", "i64") - rows[0].convert("ptrtoint", "i64")
         for tile, down, across in _sum_tiles(len(rows), len(rights)):
@@ -188,7 +200,20 @@ class TileMicrokernel(Microkernel):
                 tiles.load(_FIRST_RIGHT + across, rights[across], code.integer(ROW_BYTES))
             tiles.multiply_add(tile, _FIRST_LEFT + down, _FIRST_RIGHT + across)
 
+    def _accumulate_in_vectors(
+        self, code: FunctionBuilder, totals: list[SsaValue], rows: Sequence[SsaValue], rights: Sequence[SsaValue]
+    ) -> None:
+        depth = _LANE_BYTES // self.left.itemsize
+        dots = Microkernel(
+            self.lanes, self.registers, self.row_pointers, self.left, self.right, depth, self.instruction
+        )
+        for group in code.loop(0, TILE_ROWS, 1, totals):
+            weights = [dots.read_right(code, code.address(tile, group, ROW_BYTES)) for tile in rights]
+            dots.accumulate(code, totals, [code.address(row, group, _LANE_BYTES) for row in rows], weights, 0, 1)
+
     def finish(self, code: FunctionBuilder, state: list[SsaValue], rows: int, vectors: int) -> Sums:
+        if rows < TILE_ROWS:
+            return state
         sums = code.stack(rows * vectors * ROW_BYTES)
         for tile, down, across in _sum_tiles(rows, vectors):
             corner = code.address(sums, down * TILE_ROWS * vectors + across, ROW_BYTES)

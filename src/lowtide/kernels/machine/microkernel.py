@@ -10,7 +10,7 @@ from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from lowtide.ir.memory import align
+from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, FLOATS, UINT8, DType
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
@@ -101,6 +101,10 @@ class Microkernel:
         """Whether a tile stays in registers. Rows that are `evenly_spaced` can share a pointer."""
         sums, rights, left, temporaries = rows * vectors, vectors, 1, math.ceil(self.instructions) - 1
         return sums + rights + left + temporaries <= self.registers and (evenly_spaced or rows <= self.row_pointers)
+
+    def lower_heights(self, rows: int) -> set[int]:
+        """Of the tiles for a call that has fewer `rows` than one of its usual ones."""
+        return {ceil_div(rows, 2), 1}
 
     def left_loads(self, rows: int) -> float:
         return rows

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
+from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, INT8, UINT8, DType
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import Instruction, Microkernel, Sums
@@ -138,12 +139,16 @@ class _ByPairs(Microkernel):
         arithmetic = (rows * vectors * self.instructions + joins) / model.arithmetic_rate
         return max(arithmetic, (2 * vectors + joins) / model.load_rate, model.multiply_add_latency) + model.loop_cycles
 
+    def lower_heights(self, rows: int) -> set[int]:
+        """A lone row is its own pair."""
+        return {2, 1}
+
     def steps_at_once(self, *, consecutive: bool) -> int:
         return 2 if consecutive else 1
 
     def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
         squares = [vector.shuffle(None, [at, at, at + 1, at + 1]) for at in (0, 2) for vector in initial]
-        return squares * (rows // 2)
+        return squares * ceil_div(rows, 2)
 
     def multiply_add(self, total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
         if self.instruction:
@@ -159,7 +164,7 @@ class _ByPairs(Microkernel):
         step: int,
         steps: int,
     ) -> None:
-        terms = [code.read(row, self.term_element, steps) for row in rows]
+        terms = [code.read(row, self.term_element, steps) for row in (*rows, *rows[: len(rows) % 2])]
         lefts = [
             upper.shuffle(lower, [step, steps + step]) for upper, lower in zip(terms[::2], terms[1::2], strict=True)
         ]

@@ -120,7 +120,9 @@ class X86(InstructionSet):
         return features if "amx-tile" in features and request_tiles(triple) else features - X86.matrix_unit
 
     def model(self, cpu: str) -> MachineModel:
-        return MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
+        model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
+        # Alone, a Zen 5 core reads 10 bytes of memory a cycle. Others take their share of that.
+        return replace(model, memory_rate=6) if cpu == "znver5" else model
 
     @cached_property
     def integer_microkernel(self) -> Microkernel:
@@ -142,9 +144,9 @@ class X86(InstructionSet):
             floats = self.float_microkernel
             found.append(replace(floats, left=BFLOAT16, right=BFLOAT16, depth=2, instruction=_dot_of_bfloat16))
         if "amx-tile" in self.features:
-            for left, right in ((UINT8, INT8), (BFLOAT16, BFLOAT16)):
+            for left, right, dot in ((UINT8, INT8, _dot_of_bytes), (BFLOAT16, BFLOAT16, _dot_of_bfloat16)):
                 depth = ROW_BYTES // left.itemsize
-                found.append(TileMicrokernel(self.lanes, self.registers, self.row_pointers, left, right, depth))
+                found.append(TileMicrokernel(self.lanes, self.registers, self.row_pointers, left, right, depth, dot))
         return found
 
     def to_bfloat16(self, x: SsaValue) -> SsaValue | None:

@@ -14,7 +14,7 @@ from lowtide.ir.types import BFLOAT16, FLOAT32, INT8, INT16
 from lowtide.kernels.machine.microkernel import MOST_WIDE_TERMS, LongSums, Microkernel
 from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
 from lowtide.kernels.plan.unfolding import must_unfold, shares_lines, unfold_cycles
-from lowtide.kernels.plan.winograd.choice import winograd_cycles
+from lowtide.kernels.plan.winograd.choice import can_transform, winograd_cycles
 from lowtide.kernels.plan.winograd.planes import plane_windows
 from lowtide.kernels.processor import Processor
 
@@ -34,7 +34,6 @@ class _Layer(NamedTuple):
     groups: int
     channels: int
     columns: int
-    is_static: bool
 
     @property
     def rows(self) -> int:
@@ -63,19 +62,13 @@ def merge_factor(groups: int, columns: int, lanes: int) -> int:
 
 def _layer(node: Node, lanes: int) -> _Layer:
     outputs, channels, *_ = node.inputs[1].type.sizes
-    shape, is_static = list(map(usual, node.shape)), node.inputs[0].type.is_static
+    shape = list(map(usual, node.shape))
     if not isinstance(node.op, ops.Conv):
-        return _Layer(math.prod(shape[:-1]), (), (), 1, channels, outputs, is_static)
+        return _Layer(math.prod(shape[:-1]), (), (), 1, channels, outputs)
     groups, (images, _, *sizes) = node.op.groups, shape
     factor = merge_factor(groups, outputs // groups, lanes)
     return _Layer(
-        images,
-        tuple(sizes),
-        node.op.windows,
-        groups // factor,
-        channels * factor,
-        outputs // groups * factor,
-        is_static,
+        images, tuple(sizes), node.op.windows, groups // factor, channels * factor, outputs // groups * factor
     )
 
 
@@ -127,28 +120,26 @@ def _cycles(layer: _Layer, microkernel: Microkernel, processor: Processor) -> fl
         copying += model.call_cycles
     if rows < microkernel.heights[0] or (layer.groups > 1 and (unfolds or microkernel.needs_even_rows)):
         return math.inf
-    if not layer.is_static and (unfolds or microkernel.heights[0] > 1):  # a call may have a single row
-        return math.inf
     if microkernel.left == BFLOAT16:
         copying += rows * layer.groups * layer.channels / microkernel.lanes / model.arithmetic_rate + model.call_cycles
     width = layer.sizes[-1] if layer.sizes else rows
     shape = ProductShape(rows, layer.columns, steps, width, is_even=layer.is_even or unfolds)
     weight_bytes = steps * microkernel.depth * layer.columns * microkernel.right.itemsize
     cycles = layer.groups * with_weights(model, choose_tile(model, microkernel, shape).cycles, weight_bytes) + copying
-    if microkernel.right == FLOAT32 and layer.groups == 1 and 0 < len(layer.windows) <= 3:
-        return min(cycles, _winograd_cycles(layer, processor))
+    if can_transform(microkernel) and layer.groups == 1 and 0 < len(layer.windows) <= 3:
+        return min(cycles, _winograd_cycles(layer, microkernel, processor))
     return cycles
 
 
-def _winograd_cycles(layer: _Layer, processor: Processor) -> float:
+def _winograd_cycles(layer: _Layer, microkernel: Microkernel, processor: Processor) -> float:
     down, across = windows = plane_windows(layer.windows)
     height, width = layer.sizes[-2:] if len(layer.sizes) > 1 else (*layer.sizes, 1)
     planes = (layer.rows // (height * width), layer.columns, height, width)
-    return winograd_cycles(processor, planes, layer.terms // (down.size * across.size), windows)
+    return winograd_cycles(processor, planes, layer.terms // (down.size * across.size), windows, microkernel)
 
 
 def choose_microkernel(node: Node, processor: Processor) -> Microkernel:
-    """The cheapest for a `Conv` or a `Linear`. That of float32 stands for Winograd's algorithm too."""
+    """The cheapest for a `Conv` or a `Linear`. It may then be used for Winograd's products."""
     candidates = list(_candidates(node, processor))
     if len(candidates) == 1:
         return candidates[0]

@@ -28,7 +28,7 @@ from lowtide.kernels.plan.products import Product, Taps, product_stage
 from lowtide.kernels.plan.stage import Access, Reach, in_step
 from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
-from lowtide.kernels.plan.winograd.choice import choose_tiling
+from lowtide.kernels.plan.winograd.choice import can_transform, choose_tiling
 from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
@@ -56,7 +56,8 @@ def _left_operand(context: Context, x: View, order: Sequence[int], microkernel: 
 
 
 def _add_product(context: Context, name: str, product: Product, source: Access) -> None:
-    is_even = len(merge_axes(product.row_axes, [product.left])) <= 1
+    runs = merge_axes(product.row_axes, [product.left])
+    is_even = len(runs) <= 1 and all(isinstance(product.left.strides[axes[-1]], int) for axes in runs)
     if must_unfold(product.microkernel, usual(product.depth[-1].length), is_even=is_even):
         stage, product, source = unfolded(product, source, context.processor)
         context.add(stage)
@@ -118,8 +119,8 @@ def plan_conv(context: Context, group: Group, node: Node) -> None:
         _plan_depthwise(context, formula, node, x, windows)
         return
     microkernel = choose_microkernel(node, context.processor)
-    may_transform = is_constant and groups == 1 and microkernel.right == FLOAT32
-    if not (may_transform and _try_winograd(context, formula, node, x, windows)):
+    may_transform = is_constant and groups == 1 and can_transform(microkernel)
+    if not (may_transform and _try_winograd(context, formula, node, x, windows, microkernel)):
         _plan_direct(context, formula, node, x, windows, groups, microkernel)
 
 
@@ -137,13 +138,15 @@ def _plan_depthwise(context: Context, formula: Formula, node: Node, x: View, win
     context.add(depthwise.depthwise_stage(formula, x, filters.values, filters.dense_bias, windows, context.processor))
 
 
-def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding]) -> bool:
+def _try_winograd(
+    context: Context, formula: Formula, node: Node, x: View, windows: Sequence[Sliding], microkernel: Microkernel
+) -> bool:
     flat = plane_formula(formula, windows) if len(windows) <= 3 else None
     if flat is None:
         return False
     flat_windows = plane_windows(windows)
     channels = node.inputs[1].data[0].size // math.prod(window.size for window in flat_windows)
-    tiling = choose_tiling(context.processor, flat.output.shape, channels, flat_windows)
+    tiling = choose_tiling(context.processor, flat.output.shape, channels, flat_windows, microkernel)
     # Frames become images, which strides can say only if they go on evenly from one video to the next.
     is_ragged = x.shape[0] not in (1, flat.output.shape[0]) and not windows[0].is_identity
     if tiling is None or is_ragged:
@@ -153,7 +156,7 @@ def _try_winograd(context: Context, formula: Formula, node: Node, x: View, windo
     filters = Filters.of(node, integer=False)
     planes = as_planes(flat, context.with_innermost(x, [1]), filters.values, filters.dense_bias, windows)
     if planes:
-        context.add(*winograd_stages(planes, tiling, context.processor))
+        context.add(*winograd_stages(planes, tiling, microkernel, context.processor))
     return planes is not None
 
 

@@ -109,7 +109,7 @@ class ProductPlan:
         """Of the tiles. Dynamic rows may be fewer than one tile has, so they get lower ones too."""
         rows = self.tile.rows
         has_lower = self.is_ragged and isinstance(self.shape.rows, Symbolic)
-        return sorted({rows, ceil_div(rows, 2), 1}, reverse=True) if has_lower else [rows]
+        return sorted({rows, *self.microkernel.lower_heights(rows)}, reverse=True) if has_lower else [rows]
 
 
 def _shape(product: Product, steps: Dim) -> Extents:
@@ -124,7 +124,7 @@ def _shape(product: Product, steps: Dim) -> Extents:
     )
 
 
-def _choose_tile(processor: Processor, microkernel: Microkernel, shape: Extents) -> Tile:
+def _choose_tile(processor: Processor, microkernel: Microkernel, shape: Extents, *, is_alone: bool) -> Tile:
     def taken(dim: Dim, stand_in: int) -> int:
         return min(upper_bound(dim), stand_in) if isinstance(dim, Symbolic) else dim
 
@@ -132,7 +132,7 @@ def _choose_tile(processor: Processor, microkernel: Microkernel, shape: Extents)
     has_one_pointer = isinstance(shape.row_bytes, int)
     width = shape.width if has_one_pointer and isinstance(shape.width, int) else _ANY_WIDTH
     typical = ProductShape(
-        rows, columns, usual(shape.steps), width, taken(shape.row_bytes, 0), shape.is_even and has_one_pointer
+        rows, columns, usual(shape.steps), width, taken(shape.row_bytes, 0), shape.is_even and has_one_pointer, is_alone
     )
     tile = choose_tile(processor.model, microkernel, typical)
     return tile._replace(cycles=tile.cycles * (usual(shape.rows) / rows) * (usual(shape.columns) / columns))
@@ -143,7 +143,7 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
     shape = _shape(product, multiplied(run.length for run in loops))
-    tile = _choose_tile(processor, microkernel, shape)
+    tile = _choose_tile(processor, microkernel, shape, is_alone=product.batches == 1)
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 from lowtide.ir.memory import ceil_div
@@ -11,11 +12,16 @@ from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 
 _MAX_VECTORS = 8
+_THREADS = (1, 2, 4)  # a tile suits them all, so that packed weights do not depend on their number
+_TOLERATED_IMBALANCE = 1.1  # for the sake of a tile that is faster on each thread
 _UNHIDDEN = 1 / 4  # of the shorter of two things that overlap
 
 
 class ProductShape(NamedTuple):
-    """The rows form lines of `width`, within which they are `row_bytes` apart; if `is_even`, across lines too."""
+    """The rows form lines of `width`, within which they are `row_bytes` apart; if `is_even`, across lines too.
+
+    One that `is_alone` has no batch of others beside it, so threads must share its own tiles.
+    """
 
     rows: int
     columns: int
@@ -23,6 +29,7 @@ class ProductShape(NamedTuple):
     width: int
     row_bytes: int = 0
     is_even: bool = True
+    is_alone: bool = False
 
 
 class Tile(NamedTuple):
@@ -33,12 +40,21 @@ class Tile(NamedTuple):
     vectors: int
 
 
+def _imbalance(size: int, tile: int, threads: int) -> float:
+    """The busiest thread's work over an even share."""
+    ratio = min(ceil_div(size, tile * threads) * tile, size) * threads / size
+    return ratio if ratio > _TOLERATED_IMBALANCE else 1
+
+
 def _cycles(model: MachineModel, microkernel: Microkernel, shape: ProductShape, rows: int, vectors: int) -> float:
     def tile(width: int) -> float:
         return shape.steps * microkernel.step_cycles(model, rows, width) + microkernel.tile_cycles(model, rows, width)
 
     blocks, rest = divmod(ceil_div(shape.columns, microkernel.lanes), vectors)
     cycles = ceil_div(shape.rows, rows) * (blocks * tile(vectors) + (tile(rest) if rest else 0))
+    if shape.is_alone and shape.rows < shape.columns:
+        block = vectors * microkernel.lanes
+        cycles *= fmean(min(_imbalance(shape.rows, rows, it), _imbalance(shape.columns, block, it)) for it in _THREADS)
     if microkernel.needs_even_rows:  # its loads take whole lines, and what follows was fitted to broadcasts
         return cycles
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from lowtide.ir.dims import static, usual
 from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.ops import Order, replaced
 from lowtide.kernels.machine.microkernel import Microkernel
@@ -22,12 +23,13 @@ _TOLERATED_FILLING = 1.25  # of a product's steps, for the sake of copying less
 class UnfoldPlan:
     """`source` has the output's rows, and points at each one's first term. `depth` walks on from there.
 
-    A call does some of the `shared` axes' cells, and all of the `inner` ones'.
+    Each row of the output has `width` elements. A call does part of the `shared` axes, and all of the `inner` ones.
     """
 
     output: View
     source: View
     depth: Sequence[Run]
+    width: int
     shared: Order
     inner: Order
 
@@ -49,18 +51,19 @@ def unfold_cycles(rows: int, runs: int, run_bytes: int, processor: Processor) ->
 
 def _stage(product: Product, source: Access, processor: Processor) -> Stage:
     """Its output has each row's terms, then zeros up to a whole step."""
-    left, axes, run = product.left, product.row_axes, product.depth[-1].length
-    shape = replaced(left.shape, product.column_axis, align(product.terms, product.microkernel.depth))
+    left, axes, terms, run = product.left, product.row_axes, static(product.terms), static(product.depth[-1].length)
+    width = align(terms, product.microkernel.depth)
+    shape = replaced(left.shape, product.column_axis, width)
     output = dense(shape, left.dtype, left.quant, (*axes, product.column_axis))
     has_bands = len(axes) > 2 and axes[0] == 0
     shared, inner = (axes[:2], axes[2:]) if has_bands else (axes, ())
     return Stage(
         "unfold",
-        UnfoldPlan(output, replace(left, shape=shape), product.depth, shared, inner),
+        UnfoldPlan(output, replace(left, shape=shape), product.depth, width, shared, inner),
         output,
         [WorkAxis.over("rows", output, shared)],
         [source],
-        cycles=unfold_cycles(output.extent(axes), product.terms // run, run * left.dtype.itemsize, processor),
+        cycles=unfold_cycles(usual(output.extent(axes)), terms // run, run * left.dtype.itemsize, processor),
         row_axis=axes[1] if has_bands else None,
         lanes=processor.isa.lanes * 4 // left.dtype.itemsize,
     )
@@ -69,13 +72,13 @@ def _stage(product: Product, source: Access, processor: Processor) -> Stage:
 def _line_window(product: Product, source: Access) -> Reach | None:
     """The window that the outermost loop walks, if rows stay evenly spaced when its taps share their lines."""
     axes, taps = product.row_axes, product.depth[0]
-    if len(axes) < 3 or product.left.shape[axes[0]] > 1 or len(product.depth) == 1:
+    if len(axes) < 3 or product.left.shape[axes[0]] != 1 or len(product.depth) == 1:
         return None
     reach = source.following(axes[1])
     if not (isinstance(reach, Reach) and reach.stride == 1):
         return None
-    walks_it = (taps.length - 1) * taps.stride == (reach.span - 1) * product.left.strides[reach.axis] > 0
-    return reach if walks_it and shares_lines(product.microkernel, taps.length, product.terms) else None
+    walks_it = (taps.length - 1) * taps.stride == (reach.span - 1) * product.left.strides[reach.axis] != 0
+    return reach if walks_it and shares_lines(product.microkernel, static(taps.length), static(product.terms)) else None
 
 
 def unfolded(product: Product, source: Access, processor: Processor) -> tuple[Stage, Product, Access]:
@@ -88,7 +91,7 @@ def unfolded(product: Product, source: Access, processor: Processor) -> tuple[St
     stage = _stage(gathered, source, processor)
     terms, depth = stage.output, [Run(gathered.terms, 1)]
     if window:
-        taps = product.depth[0].length
+        taps = static(product.depth[0].length)
         depth.insert(0, Run(taps, (window.span - 1) // (taps - 1) * terms.strides[window.axis]))
     left = replace(terms, shape=left.shape, strides=replaced(terms.strides, product.column_axis, 0))
     reaches = [window if window and window.axis == axis else Reach(axis, axis) for axis in product.row_axes]

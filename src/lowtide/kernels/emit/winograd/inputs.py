@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lowtide.ir.dims import Dim, upper_bound
+from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.kernel import Kernel, VectorSite
 from lowtide.kernels.emit.sweeps import clamped_cell
 from lowtide.kernels.emit.winograd.arithmetic import transform_cells
@@ -46,7 +47,7 @@ def emit_input_transform(kernel: Kernel, plan: InputTransformPlan) -> None:
         for column, values in enumerate(zip(*lines, strict=True)):
             for row, value in enumerate(transform_cells(down, values)):
                 position = {(0, 1, 2): tile, (3,): row * across.size + column, (4,): frame * x.shape[1] + channel}
-                kernel.put(output, VectorSite(position, 4, count), value)
+                kernel.put_stored(output, VectorSite(position, 4, count), formats.narrow_operand(value, output.dtype))
 
     image_span, row_span, channels = map(kernel.span, ("images", "rows", "channels"))
     for image in kernel.over(image_span):

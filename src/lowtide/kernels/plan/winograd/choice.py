@@ -11,12 +11,14 @@ from lowtide.ir import Sliding
 from lowtide.ir.dims import Shape, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
+from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
 _MAX_POSITIONS = 36  # rounding errors grow quickly with the size of the transform
+_LARGEST_IN_BFLOAT16 = 4  # cells on an axis. Errors are then 1.6 times those of direct convolution
 _WORTHWHILE = 0.9  # of the time that direct convolution takes
 _LEAST_CHANNELS = 8
 _MAX_TAPS = 7
@@ -51,16 +53,36 @@ def _samples(shape: Shape) -> list[tuple[int, ...]]:
     return list(dict.fromkeys((usual(images), usual(columns), *sample) for sample in scaled))
 
 
-def _overlapped(model: MachineModel, arithmetic: float, weights: int) -> float:
-    return with_weights(model, arithmetic, weights * FLOAT32.itemsize)
+def can_transform(microkernel: Microkernel) -> bool:
+    """Transformed bytes would not be exact, and a matrix unit outruns the transforms."""
+    return not (microkernel.is_integer or microkernel.widens or microkernel.needs_even_rows)
 
 
-def _transforms(taps: int) -> list[Transform]:
-    most_outputs = LARGEST - taps + 1 if taps > 1 else 1
+def _product_cycles(
+    model: MachineModel, microkernel: Microkernel, rows: int, columns: int, terms: int, width: int
+) -> float:
+    if rows < microkernel.heights[0]:
+        return math.inf
+    shape = ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
+    return with_weights(
+        model, choose_tile(model, microkernel, shape).cycles, terms * columns * microkernel.right.itemsize
+    )
+
+
+def _transforms(taps: int, largest: int) -> list[Transform]:
+    most_outputs = largest - taps + 1 if taps > 1 else 1
     return [Transform(outputs, taps) for outputs in range(1, most_outputs + 1)]
 
 
-def _cycles_at(processor: Processor, shape: tuple[int, ...], channels: int, tiling: Tiling, *, loops: bool) -> float:
+def _cycles_at(
+    processor: Processor,
+    microkernel: Microkernel,
+    shape: tuple[int, ...],
+    channels: int,
+    tiling: Tiling,
+    *,
+    loops: bool,
+) -> float:
     """With `loops`, filters that are transformed in registers meet the tiles a group at a time."""
     (images, columns, height, width), model = shape, processor.model
     down, across = tiling.tiles(height, width)
@@ -68,29 +90,32 @@ def _cycles_at(processor: Processor, shape: tuple[int, ...], channels: int, tili
     if tiling.live_filters:
         group = tiles_at_once(processor, tiling) if loops else tiles
         arithmetic = live_cycles(processor, tiling, group, channels, columns) * ceil_div(tiles, max(group, 1))
-        products = _overlapped(model, arithmetic, tiling.down.taps * tiling.across.taps * channels * columns)
+        products = with_weights(
+            model, arithmetic, tiling.down.taps * tiling.across.taps * channels * columns * FLOAT32.itemsize
+        )
     else:
-        product = ProductShape(tiles, columns, channels, across)
-        arithmetic = choose_tile(model, processor.isa.float_microkernel, product).cycles
-        products = tiling.positions * _overlapped(model, arithmetic, channels * columns)
+        products = tiling.positions * _product_cycles(model, microkernel, tiles, columns, channels, across)
     transforms = sum(transform_cycles(tiles * tiling.positions, count, processor) for count in (channels, columns))
     uneven = (images * down % 2) / (images * down) / 4  # threads that share rows of tiles want an even number
     return (products + transforms) * (1 + uneven)
 
 
-def _cycles(processor: Processor, shape: Shape, channels: int, tiling: Tiling) -> float:
+def _cycles(processor: Processor, microkernel: Microkernel, shape: Shape, channels: int, tiling: Tiling) -> float:
     loops = not all(isinstance(size, int) for size in shape)
-    return fmean(_cycles_at(processor, sample, channels, tiling, loops=loops) for sample in _samples(shape))
+    return fmean(
+        _cycles_at(processor, microkernel, sample, channels, tiling, loops=loops) for sample in _samples(shape)
+    )
 
 
-def _direct_cycles(processor: Processor, shape: tuple[int, ...], terms: int) -> float:
-    (images, columns, height, width), model = shape, processor.model
-    product = ProductShape(images * height * width, columns, terms, width)
-    return _overlapped(model, choose_tile(model, processor.isa.float_microkernel, product).cycles, terms * columns)
+def _direct_cycles(processor: Processor, microkernel: Microkernel, shape: tuple[int, ...], terms: int) -> float:
+    images, columns, height, width = shape
+    return _product_cycles(processor.model, microkernel, images * height * width, columns, terms, width)
 
 
 @cache
-def choose_tiling(processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding]) -> Tiling | None:
+def choose_tiling(
+    processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding], microkernel: Microkernel
+) -> Tiling | None:
     """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic."""
     if channels < _LEAST_CHANNELS or any(
         w.stride > 1 or w.dilation > 1 or w.size == 2 or w.size > _MAX_TAPS for w in windows
@@ -98,17 +123,23 @@ def choose_tiling(processor: Processor, shape: Shape, channels: int, windows: tu
         return None
     if any(max(window.pad) >= window.size for window in windows):  # the guard needs a pixel in each window
         return None
-    taps = windows[0].size * windows[1].size
-    cycles = partial(_cycles, processor, shape, channels)
-    choices = [_transforms(window.size) for window in windows]
-    tilings = [Tiling(down, across, live) for down, across in itertools.product(*choices) for live in (False, True)]
+    if channels % microkernel.depth:
+        return None
+    taps, is_float32 = windows[0].size * windows[1].size, microkernel.left == FLOAT32
+    cycles = partial(_cycles, processor, microkernel, shape, channels)
+    choices = [_transforms(window.size, LARGEST if is_float32 else _LARGEST_IN_BFLOAT16) for window in windows]
+    tilings = [
+        Tiling(down, across, live) for down, across in itertools.product(*choices) for live in {False, is_float32}
+    ]
     best = min((tiling for tiling in tilings if tiling.positions <= _MAX_POSITIONS), key=cycles, default=None)
     if best is None or taps == 1:
         return None
-    direct = fmean(_direct_cycles(processor, sample, channels * taps) for sample in _samples(shape))
+    direct = fmean(_direct_cycles(processor, microkernel, sample, channels * taps) for sample in _samples(shape))
     return best if cycles(best) < _WORTHWHILE * direct else None
 
 
-def winograd_cycles(processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding]) -> float:
-    tiling = choose_tiling(processor, shape, channels, windows)
-    return _cycles(processor, shape, channels, tiling) if tiling else math.inf
+def winograd_cycles(
+    processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding], microkernel: Microkernel
+) -> float:
+    tiling = choose_tiling(processor, shape, channels, windows, microkernel)
+    return _cycles(processor, microkernel, shape, channels, tiling) if tiling else math.inf

@@ -9,7 +9,8 @@ import numpy as np
 
 from lowtide.ir.dims import Dim, static, usual
 from lowtide.ir.memory import ceil_div
-from lowtide.ir.types import FLOAT32
+from lowtide.ir.types import FLOAT32, DType
+from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.views import View, dense, weights
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.packing import Matrices
@@ -52,10 +53,11 @@ class OutputTransformPlan:
     tiling: Tiling
 
 
-def _transformed(tiles: Sequence[Dim], positions: int, channels: int, lanes: int) -> View:
+def _transformed(tiles: Sequence[Dim], positions: int, channels: int, lanes: int, dtype: DType) -> View:
     """Image, tile row, tile column, position, channel. Odd strides, in vectors, spread them over the cache's sets."""
+    lanes *= FLOAT32.itemsize // dtype.itemsize
     vectors = ceil_div(channels, lanes) | 1
-    view = dense((*tiles, (positions * vectors | 1) * lanes), FLOAT32)
+    view = dense((*tiles, (positions * vectors | 1) * lanes), dtype)
     return replace(view, shape=(*tiles, positions, channels), strides=(*view.strides[:3], vectors * lanes, 1))
 
 
@@ -70,7 +72,9 @@ def _by_output_vector(weight: np.ndarray, lanes: int) -> View:
     return weights(shape, FLOAT32, content)
 
 
-def _product_stage(products: View, inputs: View, weight: np.ndarray, tiling: Tiling, processor: Processor) -> Stage:
+def _product_stage(
+    products: View, inputs: View, weight: np.ndarray, tiling: Tiling, microkernel: Microkernel, processor: Processor
+) -> Stage:
     shape = (tiling.positions, weight.shape[1], len(weight))
 
     def filters() -> np.ndarray:
@@ -80,7 +84,7 @@ def _product_stage(products: View, inputs: View, weight: np.ndarray, tiling: Til
     left = replace(inputs, shape=products.shape, strides=(*inputs.strides[:4], 0))
     product = Product(
         Formula(products),
-        processor.microkernels[0],
+        microkernel,
         left,
         [Run(shape[1], 1)],
         Matrices(shape, filters),
@@ -170,16 +174,17 @@ def _output_stage(planes: Planes, products: View, filters: View, tiling: Tiling,
     )
 
 
-def winograd_stages(planes: Planes, tiling: Tiling, processor: Processor) -> list[Stage]:
+def winograd_stages(planes: Planes, tiling: Tiling, microkernel: Microkernel, processor: Processor) -> list[Stage]:
     weight, (images, _, *sizes) = planes.weight, planes.formula.output.shape
     tiles = (images, *tiling.tiles(*sizes))
-    products, inputs = (_transformed(tiles, tiling.positions, count, processor.isa.lanes) for count in weight.shape[:2])
+    products = _transformed(tiles, tiling.positions, len(weight), processor.isa.lanes, FLOAT32)
+    inputs = _transformed(tiles, tiling.positions, weight.shape[1], processor.isa.lanes, microkernel.left)
     filters = _by_output_vector(weight, processor.isa.lanes)
     filters.buffer.is_cold = not tiling.live_filters
     if tiling.live_filters:
         multiply = _live_stage(products, inputs, filters, tiling, processor)
     else:
-        multiply = _product_stage(products, inputs, weight, tiling, processor)
+        multiply = _product_stage(products, inputs, weight, tiling, microkernel, processor)
     return [
         _input_stage(planes, inputs, tiling, processor),
         multiply,
