@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from functools import cache
 
-import ml_dtypes
-
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 
 NARROW_FLOATS = (FLOAT16, BFLOAT16)
-_LARGEST_BFLOAT16 = float(ml_dtypes.finfo(BFLOAT16).max)
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 _LEAST_TABLE = 1 << 14  # elements. A smaller one saves little, and may hold coordinates or counts
 
 

@@ -13,7 +13,6 @@ from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.emit.tabulated import COARSE_ERROR, tabulated
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula, Lookup, scalar_of
-from lowtide.kernels.plan.stage import Span
 from lowtide.kernels.ssa.values import Offset, SsaValue
 
 _BYTES_IN_A_LANE = 4  # and so the vectors that one register of bytes holds
@@ -70,7 +69,7 @@ def _result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue |
 
 
 def _put_steps(
-    kernel: Kernel, output: View, sites: Sequence[VectorSite], steps: Sequence[SsaValue], limits: Span
+    kernel: Kernel, output: View, sites: Sequence[VectorSite], steps: Sequence[SsaValue], limits: tuple[int, int]
 ) -> None:
     """Round consecutive vectors together, where the processor can."""
     counts = [site.count for site in sites if isinstance(site.count, int)]

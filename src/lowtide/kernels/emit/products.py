@@ -113,7 +113,7 @@ class _Driver:
         if start := self.packed and self.packed.initial:
             initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
         sums = partial(self._sum, rows, bounds, batch, column, slot, turn, counts, initial)
-        totals = sums(self.microkernel)
+        totals: Sums = sums(self.microkernel)
         if isinstance(product.right, Matrices) and product.right.has_gaps:
             assert isinstance(totals, list)
             # A gap times a NaN or an infinity is NaN, in a group that the value does not belong to.
@@ -169,7 +169,7 @@ class _Driver:
         else:
             panel = kernel.pointer(right, offset_of(right, {tuple(range(right.rank - 2)): batch}) + column)
             step_bytes = right.strides[-2] * right.dtype.itemsize
-        ahead, lines = self._prefetch_plan(panel, step_bytes, turn)
+        ahead, lines = self._prefetch_plan(panel, step_bytes, turn, len(rows))
         state = microkernel.start(kernel, initial, len(rows))
 
         def read_right(place: SsaValue, count: Index) -> SsaValue:
@@ -200,11 +200,13 @@ class _Driver:
         descend(0, 0, 0)
         return microkernel.finish(kernel, state, len(rows), len(counts))
 
-    def _prefetch_plan(self, panel: SsaValue, step_bytes: Dim, turn: Index) -> tuple[SsaValue, int]:
+    def _prefetch_plan(self, panel: SsaValue, step_bytes: Dim, turn: Index, height: int) -> tuple[SsaValue, int]:
         """Where to prefetch from, and how many lines a step. The tiles that share a panel share fetching the next."""
         tiles = ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows)
+        if not isinstance(self.rows, int):  # a call may have only a tile or two
+            tiles = min(tiles, 2) if height == self.tile.rows else 1
         is_resident = self.right.nbytes <= 2 * self.kernel.processor.model.resident_bytes
-        if not self.packed or is_resident or static(step_bytes) < CACHE_LINE or self.rows == 1:
+        if not self.packed or is_resident or static(step_bytes) < CACHE_LINE or height == 1:
             return panel, 0
         needed = static(step_bytes) // CACHE_LINE
         lines = ceil_div(needed, tiles)

@@ -10,6 +10,7 @@ from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
+from lowtide.ir.dims import Dim
 from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, FLOATS, UINT8, DType
 from lowtide.kernels.machine.model import MachineModel
@@ -151,7 +152,7 @@ class Microkernel:
         return 1
 
     def turns(
-        self, code: FunctionBuilder, steps: int, state: list[SsaValue], *, consecutive: bool
+        self, code: FunctionBuilder, steps: Dim, state: list[SsaValue], *, consecutive: bool
     ) -> Iterator[tuple[Index, int, list[SsaValue]]]:
         """The innermost loop: each turn's first step, its number of steps, and the totals that it adds to."""
         for first, count in code.tiles(steps, self.steps_at_once(consecutive=consecutive), state=state):
@@ -207,7 +208,7 @@ class LongSums(Microkernel):
         return [vector.convert("sitofp", "float") for vector in initial] * rows
 
     def turns(
-        self, code: FunctionBuilder, steps: int, state: list[SsaValue], *, consecutive: bool
+        self, code: FunctionBuilder, steps: Dim, state: list[SsaValue], *, consecutive: bool
     ) -> Iterator[tuple[Index, int, list[SsaValue]]]:
         for start, length in code.tiles(steps, MOST_WIDE_TERMS // self.depth, state=state):
             totals = [code.constant(0, "i32", self.lanes)] * len(state)

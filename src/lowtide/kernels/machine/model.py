@@ -22,6 +22,7 @@ class MachineModel:
     private_rate: float = 32
     shared_rate: float = 16
     memory_rate: float = 4
+    prefetched_rate: float = 4  # from memory, for weights that are asked for ahead
     remote_rate: float = 2  # from another core's cache
 
     # Vector instructions a cycle.

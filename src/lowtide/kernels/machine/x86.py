@@ -122,7 +122,7 @@ class X86(InstructionSet):
     def model(self, cpu: str) -> MachineModel:
         model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
         # Alone, a Zen 5 core reads 10 bytes of memory a cycle. Others take their share of that.
-        return replace(model, memory_rate=6) if cpu == "znver5" else model
+        return replace(model, prefetched_rate=6) if cpu == "znver5" else model
 
     @cached_property
     def integer_microkernel(self) -> Microkernel:

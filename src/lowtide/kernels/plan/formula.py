@@ -79,6 +79,10 @@ class Formula:
     def views(self) -> list[View]:
         return [self.output, *self.inputs]
 
+    @property
+    def _computed(self) -> list[Node]:
+        return [self.seed, *self.nodes] if self.seed else self.nodes
+
     @cached_property
     def cost(self) -> int:
         """About how many instructions a vector takes."""
@@ -102,7 +106,7 @@ class Formula:
         quant = self.output.quant
         if not (quant and self.seed):
             return None
-        chain = [self.seed, *self.nodes]
+        chain = self._computed
         if any(node.quant != chain[-1].quant and (node.quant or node.dtype != FLOAT32) for node in chain):
             return None
         low, high = quant.limits
@@ -118,7 +122,7 @@ class Formula:
     @cached_property
     def is_finite(self) -> bool:
         """Whether it starts from quantized values, and so can never meet a NaN."""
-        computed = [*self.nodes, *([self.seed] if self.seed else [])]
+        computed = self._computed
         sources = [source for node in computed for source in node.inputs if source not in computed]
         has_finite_sources = all(it.quant or (it.is_constant and np.isfinite(it.data).all()) for it in sources)
         return bool(computed) and all(map(_keeps_finite, computed)) and has_finite_sources
@@ -126,8 +130,8 @@ class Formula:
     @cached_property
     def rounds_for_products(self) -> bool:
         """Whether it stores float32 values in bfloat16 only because products read them so, and ignore subnormals."""
-        sources = [*self.nodes, *self.inputs, *([self.seed] if self.seed else [])]
-        return self.output.dtype == BFLOAT16 and all(source.dtype != BFLOAT16 for source in sources)
+        dtypes = [*(node.dtype for node in self._computed), *(view.dtype for view in self.inputs)]
+        return self.output.dtype == BFLOAT16 and BFLOAT16 not in dtypes
 
     def cycles(self, processor: Processor) -> float:
         return self.output.usual_size / processor.isa.lanes * self.cost / processor.model.arithmetic_rate

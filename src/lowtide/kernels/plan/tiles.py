@@ -85,5 +85,5 @@ def choose_tile(model: MachineModel, microkernel: Microkernel, shape: ProductSha
 
 def with_weights(model: MachineModel, arithmetic: float, weight_bytes: int) -> float:
     """The cycles of a product that fetches its weights from memory as it goes."""
-    traffic = weight_bytes / model.memory_rate
+    traffic = weight_bytes / model.prefetched_rate
     return max(arithmetic, traffic) + min(arithmetic, traffic) * _UNHIDDEN
