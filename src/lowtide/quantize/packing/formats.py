@@ -14,9 +14,9 @@ BITS = {"w8": 8, "w4": 4}  # of each precision
 
 _SHORTEST_ROW = 16  # a shorter one holds coordinates or the like, and its scales would outweigh what it saves
 _LEAST_VOCABULARY = 4096
-# The most of a model's weights that may have 8 bits in `w4`, in each of the two kinds of layer that suffer most.
+# The most of a model's weights that may have 8 bits in `w4`, in each kind of layer that suffers most.
 _VOCABULARY_SHARE = 3 / 4
-_VALUES_SHARE = 1 / 16
+_SMALL_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,18 @@ def _format(depth: int, is_sensitive: bool, scheme: Scheme) -> BlockFormat:
 
 
 def _sensitive(graph: Graph, readers: Mapping[Node, Sequence[Node]]) -> set[Node]:
-    """A language model's output layer, whose errors nothing averages, and attention's values where they are few."""
+    """A language model's output layer, whose errors nothing averages, attention's values, and tables of positions."""
     layers = {node: weights for weights, nodes in readers.items() for node in nodes if isinstance(node.op, ops.Linear)}
     hidden = set(topological(node.inputs[0] for node in layers))
     last = {weights for node, weights in layers.items() if node not in hidden}
     vocabularies = {weights for weights in last if len(weights.data) >= _LEAST_VOCABULARY}
     values = {weights for node, weights in layers.items() if _is_attended_to(graph, node)}
+    tables = {weights for weights in readers.keys() - layers.values() if len(weights.data) < _LEAST_VOCABULARY}
 
     def size(matrices: Collection[Node]) -> int:
         return sum(weights.data.size for weights in matrices)
 
-    kinds = [(vocabularies, _VOCABULARY_SHARE), (values, _VALUES_SHARE)]
+    kinds = [(vocabularies, _VOCABULARY_SHARE), (values, _SMALL_SHARE), (tables, _SMALL_SHARE)]
     return {weights for kind, share in kinds if size(kind) <= share * size(readers) for weights in kind}
 
 
