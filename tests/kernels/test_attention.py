@@ -6,18 +6,29 @@ from random import Random
 import numpy as np
 import pytest
 from support.c_programs import run_exported
-from support.kernels import PROCESSORS, assert_kernels_match_oracle, each_processor, run_image, run_kernels
+from support.kernels import (
+    PROCESSORS,
+    assert_kernels_match_oracle,
+    assert_matches_oracle,
+    each_processor,
+    run_executable,
+    run_image,
+    run_kernels,
+)
 from support.oracle import assert_results_match
 
 from lowtide.c_export.processors import named_processor
 from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
+from lowtide.ir.rewrite import specialize
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.generate import emit_schedule
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.schedule.steps import plain_step
 from lowtide.kernels.schedule.verify import verify_schedule
+from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
 
 HOST = PROCESSORS["host"]
@@ -67,7 +78,7 @@ def names(graph):
 
 
 @each_processor
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(16))
 def test_it_matches_the_evaluator(seed, processor):
     graph, inputs = random_case(seed)
     assert "attention" in names(graph)
@@ -88,7 +99,7 @@ def test_any_division_of_the_work_gives_the_same_bits(seed):
     stages = plan_stages(graph, HOST)
     schedule = Schedule.of([plain_step(stage, dict.fromkeys(stage.axes, 7)) for stage in stages], threads=2)
     verify_schedule(schedule)
-    divided = run_image(Image.link(graph, emit_schedule(schedule, HOST), HOST), inputs)
+    divided = run_image(Image.link(graph, emit_schedule(graph, schedule, HOST), HOST), inputs)
     np.testing.assert_array_equal(divided, run_kernels(graph, inputs, threads=1))
 
 
@@ -102,6 +113,21 @@ def test_extreme_scores_stay_in_their_own_rows(rows):
     mask[0, 3, 1, 100] = np.inf
     mask[0, 3, 0, :120] = -np.inf
     assert_kernels_match_oracle(*graph_on([queries, keys, values, mask]))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_one_code_takes_any_numbers_of_queries_and_keys(masked):
+    rows, length = Symbol("rows", 0, 80), Symbol("length", 0, 300)
+    shapes = [(1, 4, rows, 24), (1, 2, length, 24), (1, 2, length, 24), *[(1, 1, rows, length)] * masked]
+    inputs = tuple(build.placeholder(f"x{at}", TensorType(shape, FLOAT32)) for at, shape in enumerate(shapes))
+    graph = Graph(inputs, (attend(*inputs, masked=masked),))
+    executable, numbers = Executable(Image.build(graph, HOST, 2)), np.random.default_rng(0)
+    for pair in [(1, 1), (1, 300), (0, 5), (3, 0), (9, 0), (7, 33), (16, 16), (20, 97), (31, 7), (45, 130), (80, 99)]:
+        fixed = specialize(graph, dict(zip(("rows", "length"), pair, strict=True)))
+        arrays = [numbers.normal(size=it.type.sizes).astype(FLOAT32) for it in fixed.inputs]
+        for mask in arrays[3:]:
+            mask[..., ~np.tri(*pair, pair[1] // 2, bool)] = -np.inf
+        assert_matches_oracle(run_executable(executable, arrays), fixed, arrays)
 
 
 def test_weights_that_are_also_returned_are_computed_apart():

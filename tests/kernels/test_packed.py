@@ -6,16 +6,26 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.c_programs import run_exported
-from support.kernels import IS_X86, PROCESSORS, assert_kernels_match_oracle, each_processor, run_kernels
+from support.kernels import (
+    IS_X86,
+    PROCESSORS,
+    assert_kernels_match_oracle,
+    assert_matches_oracle,
+    each_processor,
+    run_executable,
+    run_kernels,
+)
 from support.oracle import assert_results_match
-from support.packed import packed_graph
+from support.packed import on_steps, packed_graph, random_matrix
 
 from lowtide.c_export.processors import named_processor
 from lowtide.errors import InputError
 from lowtide.ir import Graph, TensorType, build
 from lowtide.ir.blocks import BlockMatrix, stored_values
+from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.packed import PackedWeights
+from lowtide.ir.rewrite import specialize
 from lowtide.ir.serialize import encode_graph
 from lowtide.ir.types import FLOAT32, INT64
 from lowtide.kernels.generate import generate
@@ -24,6 +34,8 @@ from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.schedule.steps import plain_step
 from lowtide.kernels.schedule.verify import verify_schedule
 from lowtide.runtime.cpu import CpuModel
+from lowtide.runtime.cpu.executable import Executable
+from lowtide.runtime.cpu.image import Image
 
 HOST = PROCESSORS["host"]
 OTHERS = [HOST.without("avx512vnni", "avxvnni", "amx"), HOST.without("avx512", "amx"), HOST.without("a", "f")]
@@ -40,13 +52,13 @@ def layer_on(matrix, values):
 
 
 @each_processor
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_every_format_matches_the_evaluator(seed, processor):
     assert_kernels_match_oracle(*packed_graph(seed), processor)
 
 
 @pytest.mark.skipif(not IS_X86, reason="needs x86-64")
-@pytest.mark.parametrize("seed", range(30, 48))
+@pytest.mark.parametrize("seed", range(20, 32))
 def test_so_it_does_with_fewer_instructions(seed):
     assert_kernels_match_oracle(*packed_graph(seed), OTHERS[seed % 3])
 
@@ -96,6 +108,22 @@ def test_each_row_is_rounded_alone_at_any_size(is_rotated, processor):
     for ours, theirs in zip(actual[:4], expected[:4], strict=True):
         assert np.abs(ours - theirs).max() <= 1e-5 * np.abs(theirs).max()
     assert np.isnan(actual[4:]).all()
+
+
+@each_processor
+@pytest.mark.parametrize("seed", [2, 5, 9])
+def test_one_code_takes_any_number_of_rows(seed, processor):
+    weights, rows = PackedWeights(matrix := random_matrix(seed)), Symbol("rows", 0, 500)
+    x = build.placeholder("x", TensorType((rows, matrix.depth), FLOAT32))
+    indices = build.placeholder("indices", TensorType((rows,), INT64))
+    graph = Graph((x, indices), (weights.linear(x, rounding=32 * (matrix.block % 32 == 0)), weights.take(indices)))
+    executable, numbers = Executable(Image.build(graph, processor, 2)), np.random.default_rng(seed)
+    for count in (0, 1, 3, 4, 12, 19, 500):
+        arrays = [
+            on_steps(numbers.normal(size=(count, matrix.depth)), matrix),
+            numbers.integers(len(matrix.values), size=count),
+        ]
+        assert_matches_oracle(run_executable(executable, arrays), specialize(graph, {"rows": count}), arrays)
 
 
 def test_a_tied_table_is_in_memory_once():

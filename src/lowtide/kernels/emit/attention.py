@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lowtide.ir.dims import Dim, static, upper_bound
+from lowtide.ir.dims import Dim, lower_bound, static, upper_bound
 from lowtide.ir.memory import align
 from lowtide.kernels.emit.elementwise import exp_saturating
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
@@ -66,8 +66,11 @@ class _Head:
     def _pointer(self, view: View, row: Index, term: Index = 0) -> SsaValue:
         return self.kernel.pointer(view, offset_of(view, self._at(view, row, term)))
 
-    def _across_rows(self, view: View, row: Index, term: Index = 0) -> SsaValue:
-        return self.kernel.get(view, VectorSite(self._at(view, row, term), ROWS, self.kernel.lanes))
+    def _across_rows(self, view: View, row: Index, term: Index, vectors: int) -> SsaValue:
+        """Only a tile of one vector may be wider than all the queries."""
+        kernel, rows = self.kernel, self.plan.output.shape[ROWS]
+        count = kernel.lanes if vectors > 1 or lower_bound(rows) >= kernel.lanes else kernel.smaller(rows, kernel.lanes)
+        return kernel.get(view, VectorSite(self._at(view, row, term), ROWS, count))
 
     def _chunks(self, end: Index, state: list[SsaValue]) -> Iterator[tuple[Index, Index]]:
         """The first key and the number of keys in each."""
@@ -100,21 +103,27 @@ class _Head:
         return factors
 
     def _reciprocal(self, total: SsaValue) -> SsaValue:
-        return total.equals(0).select(0, 1 / total) if self.plan.op.masked else 1 / total
+        gives_zeros = total.equals(0)
+        if not self.plan.op.masked:  # then only if there are no keys at all
+            gives_zeros &= self.kernel.real(self.plan.keys.shape[ROWS]).equals(0)
+        return gives_zeros.select(0, 1 / total)
 
     def attend_tile(self, first: Index, vectors: int, own: tuple[Index, Index]) -> None:
         """For vectors of queries from `first`, of which those within `own` are stored."""
         kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
         for vector in kernel.loop(0, vectors):
             for term, count in kernel.tiles(self.depth, lanes):
-                places = [self._pointer(plan.queries, first + vector * lanes + row, term) for row in range(lanes)]
+                rows = [
+                    kernel.smaller(first + vector * lanes + row, plan.queries.shape[ROWS] - 1) for row in range(lanes)
+                ]
+                places = [self._pointer(plan.queries, row, term) for row in rows]
                 for at, column in enumerate(transpose([kernel.read_run(it, "float", count) for it in places])[:count]):
                     self.queries[term + at, vector] = column * plan.op.scale
             for term in kernel.loop(0, align(self.width, lanes)):
                 self.sums[term, vector] = kernel.floats(0)
         end: Index = plan.keys.shape[ROWS]
         if plan.ends:
-            ends = [self._across_rows(plan.ends, first + vector * lanes) for vector in range(vectors)]
+            ends = [self._across_rows(plan.ends, first + vector * lanes, 0, vectors) for vector in range(vectors)]
             end = Offset(fold_lanes([kernel.maximum(ends[0], ends[-1])], kernel.maximum).lane(0).convert("sext", "i64"))
         state = [kernel.floats(_LOWEST)] * vectors + [kernel.floats(0)] * vectors
         for start, keys in self._chunks(end, state):
@@ -135,7 +144,7 @@ class _Head:
                 self._multiply_add(totals, [kernel.address(row, term, 4) for row in rows], self.queries, term)
             for index, total in enumerate(totals):
                 key, vector = divmod(index, vectors)
-                bias = mask and self._across_rows(mask, first + vector * kernel.lanes, chosen[key])
+                bias = mask and self._across_rows(mask, first + vector * kernel.lanes, chosen[key], vectors)
                 self.scores[line + key, vector] = total if bias is None else total + bias
 
     def _multiply_add(self, totals: list[SsaValue], numbers: Sequence[SsaValue], lines: _Vectors, line: Index) -> None:
@@ -228,7 +237,7 @@ def _tiled_rows(kernel: Kernel, rows: Dim) -> Index:
     """How many of a head's first queries go in tiles. It is the same for any call, so that a result's bits are too."""
     count, lanes = kernel.integer(rows), kernel.lanes
     rest = count & lanes - 1
-    return Offset(((count < lanes) | (rest * _LONE_SHARE <= lanes)).select(count - rest, count))
+    return Offset((rest * _LONE_SHARE <= lanes).select(count - rest, count))
 
 
 def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
@@ -236,16 +245,19 @@ def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
     lines = static(plan.keys.shape[TERMS]), _CHUNK, align(static(width), lanes)
     stack = [_Vectors(kernel, count, QUERY_VECTORS) for count in lines]
     (first, end), tiled = kernel.span("queries"), _tiled_rows(kernel, rows)
+    widest = max(min(QUERY_VECTORS, upper_bound(rows) // lanes), upper_bound(rows) * _LONE_SHARE > lanes)
     for number in kernel.over((first // rows, (end - 1) // rows + 1)):
         head = _Head(kernel, plan, stack, number // heads, number % heads)
         start, stop = kernel.larger(first - number * rows, 0), kernel.smaller(end - number * rows, rows)
         row, last = start, kernel.smaller(stop, tiled)
-        for vectors in range(min(QUERY_VECTORS, upper_bound(rows) // lanes), 0, -1):
+        for vectors in range(widest, 0, -1):
             size = vectors * lanes
             # A tile leaves to a narrower one what that can do, and steps back rather than pass the last query.
-            limit = Offset((kernel.integer(rows) < size).select(0, kernel.integer(last - (size - lanes))))
+            limit = (
+                last if vectors == 1 else Offset((kernel.integer(rows) < size).select(0, kernel.integer(last - lanes)))
+            )
             for own in kernel.loop(row, limit, size):
-                head.attend_tile(kernel.smaller(own, rows - size), vectors, (own, last))
+                head.attend_tile(kernel.larger(kernel.smaller(own, rows - size), 0), vectors, (own, last))
             row = row + (kernel.larger(limit - row, 0) + (size - 1)) // size * size
         if not (isinstance(rows, int) and rows % lanes == 0):
             for row in kernel.loop(kernel.larger(start, tiled), stop):

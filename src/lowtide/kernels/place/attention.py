@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
 from lowtide.ir import Graph, Node, TensorType, build, ops
-from lowtide.ir.dims import upper_bound
+from lowtide.ir.dims import lower_bound, upper_bound
 from lowtide.ir.rewrite import Rewriter
 from lowtide.ir.types import FLOAT32, INT32
 
@@ -100,6 +101,10 @@ def _with_ends(mask: Node) -> list[Node]:
     mask = build.with_rank(mask, 4)
     if upper_bound(keys := mask.shape[TERMS]) < _LEAST_SKIPPED:
         return [mask]
-    is_hidden = build.binary("gt", build.binary("sub", build.reduce("max", mask, [TERMS]), mask), _HIDING)
-    ends = build.reduce("max", build.where(is_hidden, 0, build.cast(build.apply(ops.Iota(1, keys)), INT32)), [TERMS])
+
+    def largest(x: Node, floor: float) -> Node:
+        return build.reduce("max", build.pad(x, {TERMS: (0, int(lower_bound(keys) == 0))}, floor), [TERMS])
+
+    is_hidden = build.binary("gt", build.binary("sub", largest(mask, -math.inf), mask), _HIDING)
+    ends = largest(build.where(is_hidden, 0, build.cast(build.apply(ops.Iota(1, keys)), INT32)), 0)
     return [mask] if ends.is_constant and ends.data.min() == keys else [mask, ends]

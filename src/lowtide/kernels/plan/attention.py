@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowtide.ir import Node
-from lowtide.ir.dims import static, upper_bound
+from lowtide.ir.dims import static, usual
 from lowtide.kernels.place.attention import BATCHES, HEADS, ROWS, TERMS, Attention
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.context import Context
@@ -52,11 +52,7 @@ def plan_attention(context: Context, node: Node) -> None:
     reads = [Access(view.unstretched(), in_step(axes)) for view in (queries, *masks)]
     reads += [Access(view.unstretched(), in_step([BATCHES])) for view in (keys, values)]
     scores, terms = output.extent(axes) * keys.shape[ROWS], static(keys.shape[TERMS] + values.shape[TERMS])
-    instructions = upper_bound(scores) / isa.lanes * (terms + _SCORE_INSTRUCTIONS)
-    cycles = (
-        instructions
-        / model.arithmetic_rate
-        * (_LONE_QUERY_FACTOR if upper_bound(output.shape[ROWS]) < isa.lanes else 1)
-    )
+    instructions = usual(scores) / isa.lanes * (terms + _SCORE_INSTRUCTIONS)
+    cycles = instructions / model.arithmetic_rate * (_LONE_QUERY_FACTOR if usual(output.shape[ROWS]) < isa.lanes else 1)
     work = [WorkAxis.over("queries", output, axes)]
     context.add(Stage("attention", plan, output, work, reads, cycles, flops=2 * scores * terms))

@@ -22,7 +22,7 @@ class Columns:
     lanes: int
 
     def address(self, view: View, line: Index) -> SsaValue:
-        return self.kernel.pointer(view, (self.panel * view.shape[1] + line) * self.panels.width + self.first)
+        return self.kernel.pointer(view, (self.panel * view.sizes[1] + line) * self.panels.width + self.first)
 
     def _read(self, view: View, line: Index) -> SsaValue:
         stored = self.kernel.read(self.address(view, line), formats.stored_element(view.dtype), self.lanes)
@@ -31,7 +31,7 @@ class Columns:
     def _block(self, term: Index) -> Index:
         matrix = self.panels.matrix
         block = term // matrix.block if matrix.block < matrix.depth else 0
-        last, terms = matrix.scales.shape[1] - 1, self.panels.words.shape[1] * self.panels.word_terms
+        last, terms = matrix.scales.shape[1] - 1, self.panels.words.sizes[1] * self.panels.word_terms
         return block if (terms - 1) // matrix.block <= last else self.kernel.smaller(block, last)
 
     def word(self, index: Index) -> SsaValue:

@@ -37,7 +37,7 @@ class Panels:
 
     @property
     def width(self) -> int:
-        return self.words.shape[2]
+        return self.words.sizes[2]
 
     @property
     def stretches(self) -> int:

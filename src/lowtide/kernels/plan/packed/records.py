@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lowtide.ir.dims import static
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32, INT8, INT16, UINT8, DType
 from lowtide.kernels.machine.microkernel import Microkernel
@@ -75,7 +76,7 @@ class RecordsPlan:
 
 def records_stage(x: View, record: Record, processor: Processor) -> Stage:
     axes = tuple(range(x.rank - 1))
-    output = dense((*x.shape[:-1], ceil_div(x.shape[-1], STRETCH) * record.size), UINT8)
-    cycles = x.size / processor.isa.lanes * (_VECTOR_CYCLES + _ROTATION_CYCLES * record.is_rotated)
+    output = dense((*x.shape[:-1], ceil_div(static(x.shape[-1]), STRETCH) * record.size), UINT8)
+    cycles = x.usual_size / processor.isa.lanes * (_VECTOR_CYCLES + _ROTATION_CYCLES * record.is_rotated)
     work = [WorkAxis.over("rows", output, axes)]
     return Stage("round", RecordsPlan(output, x, record), output, work, [Access(x, in_step(axes))], cycles)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowtide.ir import Node, ops
-from lowtide.ir.dims import Dim, upper_bound
+from lowtide.ir.dims import Dim, upper_bound, usual
 from lowtide.ir.packed import bias_of, matrix_of
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.fusion import Group
@@ -100,12 +100,13 @@ def _product_stage(plan: PackedProductPlan, processor: Processor) -> Stage:
     formula, panels, microkernel, height = plan.formula, plan.panels, plan.microkernel, plan.heights[0]
     output, matrix = formula.output, panels.matrix
     row_axes = tuple(range(output.rank - 1))
-    rows, steps = upper_bound(output.extent(row_axes)), STRETCH // microkernel.depth
+    rows, steps = usual(output.extent(row_axes)), STRETCH // microkernel.depth
     per_stretch = steps * (microkernel.instructions + _UNPACKING / min(height, max(rows, 1))) + _SCALING
-    instructions = upper_bound(output.size) / microkernel.lanes * panels.stretches * per_stretch
+    instructions = output.usual_size / microkernel.lanes * panels.stretches * per_stretch
     constants = [*panels.views, *([plan.bias] if plan.bias else [])]
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
-    by_columns = panels.words.nbytes > plan.records.nbytes
+    # A dynamic number of rows may be one.
+    by_columns = panels.words.nbytes > plan.records.nbytes or not isinstance(output.size, int)
     return Stage(
         f"linear w{matrix.bits} {height}x{panels.width}",
         plan,
@@ -124,7 +125,7 @@ def _product_stage(plan: PackedProductPlan, processor: Processor) -> Stage:
 
 def _lookup_stage(plan: PackedLookupPlan, processor: Processor) -> Stage:
     formula, panels, output = plan.formula, plan.panels, plan.formula.output
-    rows = upper_bound(output.shape[0])
+    rows = usual(output.shape[0])
     tables = [Access(view, charged=view.nbytes * rows // len(panels.matrix.values)) for view in panels.views]
     reads = [Access(plan.indices, in_step([0])), *tables, *formula.accesses]
     cycles = rows * panels.stretches * _LOOKUP_CYCLES + formula.cycles(processor)
