@@ -6,6 +6,7 @@ import torch
 from support.graphs import Builder, random_network
 from support.kernels import assert_kernels_match_oracle, run_kernels
 from support.microkernels import XEON_WITH_AMX, expanded
+from support.oracle import graph_of
 from torch import nn
 
 import lowtide
@@ -61,3 +62,24 @@ def test_winograds_products_in_bfloat16_are_nearly_as_exact_as_direct_ones():
     graph = weights_in_bfloat16(graph)
     assert any(stage.name.startswith("winograd F(2x2)") for stage in plan_stages(graph, processor))
     assert_kernels_match_oracle(graph, inputs, processor, tolerance=6e-3)
+
+
+class Mixer(nn.Module):
+    """Products that read the results of kernels of other kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 256)
+
+    def forward(self, x):
+        heads = x.unflatten(2, (2, 32)).transpose(1, 2)
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        updated = x.index_copy(1, torch.tensor([3]), x[:, :1])
+        results = attended, updated, x.cumsum(1), x.sort(2).values, x.softmax(2), nn.functional.layer_norm(x, (64,))
+        return [self.layer(result) for result in results]
+
+
+def test_any_kernel_may_come_before_a_product():
+    model, inputs = Mixer().eval(), (torch.randn(1, 48, 64),)
+    graph = weights_in_bfloat16(graph_of(model, inputs))
+    assert_kernels_match_oracle(graph, [inputs[0].numpy()], expanded(ZEN), tolerance=1e-2)

@@ -20,6 +20,10 @@ from lowtide.kernels.processor import Processor
 
 _MAX_INTEGER_TERMS = 1 << 16  # as many products of bytes as an int32 can sum
 _MOVES = ops.Reshape | ops.Transpose | ops.Concat | ops.Slice
+# Their kernels end in a formula, which stores in its view's format.
+_STORE_ANY_FORMAT = (
+    _MOVES | ops.Elementwise | ops.Conv | ops.Linear | ops.MatMul | ops.Pool | ops.Reduce | ops.Normalize
+)
 
 
 class _Layer(NamedTuple):
@@ -162,6 +166,7 @@ def read_in_bfloat16(graph: Graph, processor: Processor) -> set[Node]:
         return may_round and not is_depthwise and choose_microkernel(user, processor).left == BFLOAT16
 
     for node in reversed(graph.operations):
-        if node.dtype == FLOAT32 and node not in graph.outputs and all(rounds(it, node) for it in graph.users[node]):
+        can_narrow = node.dtype == FLOAT32 and isinstance(node.op, _STORE_ANY_FORMAT) and node not in graph.outputs
+        if can_narrow and all(rounds(user, node) for user in graph.users[node]):
             found.add(node)
     return found
