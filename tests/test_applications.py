@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.oracle import assert_results_match, pytorch_results
 from transformers.integrations.executorch import convert_and_export_with_cache
 
 import lowtide
@@ -78,3 +79,21 @@ def test_transcribe():
         mel = features(samples, sampling_rate=16000, return_tensors="pt").input_features
         logits = model(mel, decoder_input_ids=torch.tensor([[2, 3, *tokens[:-1]]])).logits[0, 1:]
         assert len(tokens) == 8 and tokens == logits.index_fill(1, torch.tensor(1), -torch.inf).argmax(1).tolist()
+
+
+def test_detect():
+    detect = example("detect")
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
+    layers = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))
+    }
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=16, num_queries=12, num_labels=3, init_std=0.5, **layers
+    )
+    detector, pixels = detect.Detector(transformers.DetrForObjectDetection(config), 0).eval(), torch.randn(1, 3, 40, 56)
+    detector.threshold = float(pytorch_results(detector, (pixels,))[0][5:7].mean())
+    found = lowtide.compile(detector, (pixels,)).run(pixels)
+    assert len(found[0]) == 6
+    assert_results_match(found, pytorch_results(detector, (pixels,)), 1e-4)

@@ -19,14 +19,14 @@ from lowtide.ir import Graph, ops
 from lowtide.ir.graph import Kept
 from lowtide.ir.limits import check_limits
 from lowtide.ir.signature import DEFAULT_METHOD, STATE_PREFIX, Signature
-from lowtide.passes.simplify import simplify
+from lowtide.passes.control import simplify_throughout, without_scans
 from lowtide.program import Program
 from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quantize
 from lowtide.quantize.packing import BITS, Packer, packed_precision
 from lowtide.quantize.streams import StreamCalibration, with_own_types
 from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
 from lowtide.targets.base import Target
-from lowtide.targets.emission import Emitted, Placed, emit_methods
+from lowtide.targets.emission import Placed, emit_methods
 from lowtide.targets.placement import Placement, place
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def import_models(exported: Mapping[str, Any], kept: Kept) -> dict[str, Imported
     methods = import_methods(exported, kept)
     for name, method in methods.items():
         with naming_method(name, methods):
-            methods[name] = method._replace(graph=simplify(method.graph))
+            methods[name] = method._replace(graph=simplify_throughout(method.graph))
             check_limits(methods[name].graph)
     return methods
 
@@ -188,7 +188,7 @@ def quantize_model(
 
         scheme = Scheme(precision, quantization or Quantization(), target.constraints)
         run = (packer or Packer()).pack if precision in BITS else quantize
-        return run(graph, calibration, Simulation, scheme, output_names)
+        return run(without_scans(graph), calibration, Simulation, scheme, output_names)
     if calibration is not None or quantization is not None:
         reason = "the model is quantized already" if stored else f"the precision is {precision} (did you mean 'int8'?)"
         raise LowtideError(f"calibration and quantization options would have no effect: {reason}")
@@ -229,9 +229,11 @@ def quantize_method(
     return plain_state, accuracy and stream.judged(quantized, accuracy, options)
 
 
-def emit(placement: Placement, signature: Signature, precision: str, accuracy: Accuracy | None = None) -> Emitted:
+def emit(
+    placement: Placement, signature: Signature, precision: str, accuracy: Accuracy | None = None
+) -> list[pte.StoredProgram]:
     return emit_methods({DEFAULT_METHOD: Placed(placement, signature, accuracy)}, precision)
 
 
-def serialize(emitted: Emitted) -> Program:
-    return Program(pte.write_program(*emitted.methods), emitted.stand_ins)
+def serialize(methods: Sequence[pte.StoredProgram]) -> Program:
+    return Program(pte.write_program(*methods))

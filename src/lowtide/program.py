@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 
 from lowtide.files import write_atomically
 from lowtide.runtime.model import Model
@@ -12,8 +11,8 @@ from lowtide.runtime.model import Model
 class Program(Model):
     """What `lowtide.compile` returns: a `.pte` file in memory. It is made ready to run when it is first called."""
 
-    def __init__(self, file: memoryview, stand_ins: Sequence[bytes | None] = ()) -> None:
-        super().__init__(file, stand_ins=stand_ins)
+    def __init__(self, file: memoryview) -> None:
+        super().__init__(file)
         self._file = file
 
     def save(self, path: str | os.PathLike[str]) -> None:

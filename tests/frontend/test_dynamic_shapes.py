@@ -183,6 +183,5 @@ def test_a_decision_that_changes_nothing_at_one_is_accepted(source):
     check_sizes(vector_case(source), {0: Dim("n", min=1, max=16)}, [(1, 3), (5, 3)])
 
 
-def test_a_comparison_of_sizes_is_no_operand():
-    with pytest.raises(UnsupportedError, match="comparison of dynamic sizes"):
-        graph_of(*vector_case("x * (n > 3)").build(), ({0: Dim("n", max=16)},))
+def test_a_comparison_of_sizes_is_an_operand():
+    check_sizes(vector_case("x * (n > 3)"), {0: Dim("n", min=2, max=16)}, [(2, 3), (5, 3)])

@@ -60,11 +60,19 @@ def test_a_node_knows_its_operator_module_and_line():
     assert str(node.origin) == f"aten.max_pool2d.default in 0.pool at test_models.py:{line}"
 
 
+@torch.library.custom_op("tests::shifted", mutates_args=())
+def shifted(x: torch.Tensor, by: int, times: int = 1) -> torch.Tensor:
+    return x + by * times
+
+
+shifted.register_fake(lambda x, *_: torch.empty_like(x))
+
+
 def test_an_operator_outside_the_ir_is_foreign_with_all_its_arguments():
-    (node,) = graph_of(Function(lambda x: x.cumsum(1)), (IMAGE,)).operations
+    (node,) = graph_of(Function(lambda x: torch.ops.tests.shifted(x, 2)), (IMAGE,)).operations
     assert (node.op.operator, node.op.arguments, node.dtype) == (
-        "aten.cumsum.default",
-        (ops.Operand(0), 1, None),
+        "tests.shifted.default",
+        (ops.Operand(0), 2, 1),
         FLOAT32,
     )
 
@@ -73,12 +81,12 @@ def test_all_unsupported_operators_are_listed_at_once():
     class Odd(nn.Module):
         def forward(self, x):
             noisy = x + torch.rand_like(x)
-            return torch.fft.fft(noisy).abs().cumsum(0), x.nonzero().sort()[0]
+            return torch.ops.tests.shifted(noisy, 2), torch.ones(x.argmax().item())
 
     with pytest.raises(UnsupportedError) as caught:
         graph_of(nn.Sequential(Odd()), (IMAGE,))
-    for name in ("rand_like", "fft_fft", "cumsum", "nonzero", "sort"):
-        assert f"aten.{name}.default in 0 at test_models.py:" in str(caught.value)
+    for name in ("rand_like.default", "shifted.default", "ones.default"):
+        assert f".{name} in 0 at test_models.py:" in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +141,7 @@ def test_a_program_and_its_model_do_not_change_each_other():
         (Function(lambda x: torch.linalg.lstsq(x, x)[0]), (IMAGE,), r"cannot trace.*depends on a tensor's values"),
         (nn.ReLU(), (torch.eye(3).to_sparse(),), r"sparse_coo.*to_dense\(\)"),
         (Function(lambda x: x if x.sum() > 0 else -x), (IMAGE,), "depends on a tensor's values"),
-        (Function(lambda x: x[x > 0]), (IMAGE,), "values into a size"),
+        (Function(lambda x: torch.ones(x.argmax().item())), (IMAGE,), "torch._check"),
         (Function(lambda x: 3), (IMAGE,), "returns no tensor"),
     ],
 )

@@ -85,6 +85,8 @@ def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> No
             case ops.Slice(starts, sizes, strides):
                 (axis,) = (axis for axis, size in enumerate(sizes) if size != whole.shape[axis])
                 value = _placed(whole, value, axis, starts[axis], strides[axis])
+            case ops.Take(axis):
+                value = build.apply(ops.Put((axis,)), whole, value, step.inputs[1])
             case _:
                 raise UnsupportedError(_CANNOT_FOLLOW)
     return value

@@ -36,7 +36,8 @@ def explain(error: Exception, model: torch.nn.Module, example: Any, is_dynamic: 
         return f"torch.export cannot solve the conditions on the dynamic sizes: {first_line(error)}. {_TIGHTER_BOUNDS}"
     failed, text = f"torch.export cannot trace the model{_place(error)}", str(error)
     if "data-dependent" in text or type(error).__name__.startswith(("DataDependent", "DynamicOutputShape")):
-        return f"{failed}: its control flow or a size depends on a tensor's values. Use torch.where, or a fixed size"
+        remedy = "Use torch.where, torch.cond or torch.while_loop, or state what holds with torch._check"
+        return f"{failed}: its control flow or a size depends on a tensor's values. {remedy}"
     if "Constraints violated" in text or "0/1 specialized" in text:
         details = [line.strip(" -") for line in text.splitlines() if line.startswith("  - ")] or [first_line(error)]
         return (

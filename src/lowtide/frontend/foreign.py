@@ -11,8 +11,10 @@ import torch
 
 from lowtide.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
 from lowtide.ir import Graph, Node, ops
+from lowtide.ir.control import with_bodies
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import specialize, transform
+from lowtide.ir.sections import has_sections, in_sections
 from lowtide.ir.sizes import bind_sizes
 
 
@@ -40,13 +42,18 @@ def evaluable(op: ops.Op) -> ops.Op:
     return _InTorch(op.operator, op.arguments, op.results, op.index) if isinstance(op, ops.Foreign) else op
 
 
-def torch_runner(graph: Graph) -> Callable[..., list[np.ndarray]]:
-    """Runs the graph on the NumPy evaluator, and its foreign operators in PyTorch."""
-
+def _evaluable_graph(graph: Graph) -> Graph:
     def rebuild(node: Node, inputs: list[Node]) -> Node:
         return Node(evaluable(node.op), inputs) if isinstance(node.op, ops.Foreign) else node.with_inputs(inputs)
 
-    runnable = transform(graph, rebuild)
+    return transform(with_bodies(graph, _evaluable_graph), rebuild)
+
+
+def torch_runner(graph: Graph) -> Callable[..., list[np.ndarray]]:
+    """Runs the graph on the NumPy evaluator, and its foreign operators in PyTorch."""
+    if has_sections(graph):
+        return in_sections(graph, lambda section, _: torch_runner(section))
+    runnable = _evaluable_graph(graph)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         sizes = bind_sizes(graph.inputs, [array.shape for array in arrays])

@@ -5,21 +5,25 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from lowtide.errors import GraphError, InputError, LowtideError, UnsupportedError
-from lowtide.frontend import fallback, writes
+from lowtide.frontend import fallback, flow, items, writes
 from lowtide.frontend.aliasing import Alias, MutableTensor
 from lowtide.frontend.aten import Declined, Operator, TrainingMode, describe, has_complex, with_complex_importer
+from lowtide.frontend.aten.table import Importer
 from lowtide.frontend.blocks import all_calls
+from lowtide.frontend.counted import Counted
+from lowtide.frontend.items import Item
 from lowtide.frontend.origins import origin_of
 from lowtide.frontend.sizes import DATA_DEPENDENT, Sizes
-from lowtide.frontend.tensors import to_numpy
+from lowtide.frontend.tensors import dense_dtype, to_numpy
 from lowtide.ir import Node, Origin, build, ops, originating
 from lowtide.ir.graph import Kept
 
@@ -99,32 +103,67 @@ class Interpreter:
         example, args = node.meta.get("val"), self._looked_up(node.args)
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if isinstance(example, torch.SymInt):
-            return self.sizes.dim(example.node.expr)
-        if isinstance(example, torch.SymFloat):
-            return MutableTensor(self.sizes.number(example.node.expr))
-        if isinstance(example, torch.SymBool | int | float):
+        if isinstance(node.target, type) and issubclass(node.target, tuple):  # a decomposition's named results
+            return args
+        if isinstance(example, items.SYMBOLIC):
+            return self._number(node, args, example)
+        if isinstance(example, int | float):
             return example
         if isinstance(node.target, torch._ops.OpOverload):
             op = describe(node.target)
             return None if op.ignored else self._call(node, origin, with_complex_importer(node, op), args)
+        if origin.operator in flow.CONTROL_FLOW:
+            return flow.import_flow(origin.operator, self._run_body, args, example)
         if origin.operator not in _MODE_BLOCKS:
-            raise UnsupportedError("control flow and other higher-order operators are not supported")
+            raise UnsupportedError("of the higher-order operators, only cond, while_loop, scan and map are supported")
         if origin.operator == "wrap_with_autocast" and args[2]:
             raise UnsupportedError("autocast is not supported: convert the model's dtype instead")
         block, *inputs = args[_MODE_BLOCKS[origin.operator] :]
         return self.run(block, inputs)
 
+    def _number(self, node: fx.Node, args: list[Any], example: Any) -> Any:
+        if node.target in items.READS:
+            item = Item.of(args[0].read(), example)
+            self.sizes.note_item(example, item.node)
+            return item
+        if _is_only_asserted(node):
+            return None
+        if isinstance(example, torch.SymBool) or any(isinstance(it, Item) for it in pytree.tree_leaves(args)):
+            return items.computed(node.target, args, example)
+        if isinstance(example, torch.SymInt):
+            return self.sizes.dim(example.node.expr)
+        return MutableTensor(self.sizes.number(example.node.expr))
+
+    def _run_body(self, block: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        counts, refused = len(self.sizes.counts), len(self.refused)
+        results = self.run(block, inputs)
+        if len(self.refused) > refused:
+            raise UnsupportedError("it holds the operators above")
+        if len(self.sizes.counts) > counts:
+            raise UnsupportedError("a size inside it depends on values: work that size out before it, or use a mask")
+        return results
+
+    def _argument(self, node: fx.Node, op: Operator, source: fx.Node) -> Any:
+        value = self._values[source]
+        if not isinstance(value, Item):
+            return _read(value)
+        if op.target in items.INDEXING or not items.is_size(node.target, node, source):
+            return value.node
+        if not isinstance(value.example, torch.SymInt):
+            raise UnsupportedError("it takes a setting that is not known until the call: use torch.where or torch.cond")
+        return self.sizes.dim(value.example.node.expr)
+
     def _call(self, node: fx.Node, origin: Origin, op: Operator, args: list[Any]) -> Any:
         example = node.meta.get("val")
-        is_open = isinstance(example, torch.Tensor) and not self.sizes.are_known(example)
-        values = {source: _read(self._values[source]) for source in node.all_input_nodes}
-        if any(isinstance(value, torch.SymBool) for value in values.values()):
-            raise UnsupportedError("it takes a comparison of dynamic sizes: compute with min() and max() instead")
+        values = {source: self._argument(node, op, source) for source in node.all_input_nodes}
+        if op.target in items.INDEXING and any(isinstance(it, Item) for it in args):
+            op = replace(op, importer=Importer(partial(items.INDEXING[op.target], self.sizes, example), False, True))
+        fakes = [it for it in (example if isinstance(example, list | tuple) else [example]) if torch.is_tensor(it)]
+        is_open = not all(map(self.sizes.are_known, fakes))
         call = _Call(node, origin, op, values, None if is_open else _mapped(example, torch.Tensor, self.sizes.type))
-        result = _conformed(self._import(call), call.expected)
-        if is_open:
-            self.sizes.learn(example, result.shape)
+        result = self._result(call)
+        for fake, part in zip(fakes, result if isinstance(result, list) else [result], strict=True) if is_open else ():
+            self.sizes.learn(fake, part.shape)
         if op.in_place:
             args[0].write(result)
             return args[0]
@@ -154,9 +193,21 @@ class Interpreter:
     def _derived(self, call: _Call, source: fx.Node, index: int, whole: Node) -> Node:
         """One of the call's results, for another value of one argument."""
         again = call._replace(values=call.values | {source: whole})
-        result = _conformed(self._import(again), call.expected)
+        result = self._result(again)
         derived: Node = result[index] if isinstance(result, list) else result
         return derived
+
+    def _result(self, call: _Call) -> Any:
+        return _conformed(self._cut(self._import(call), call.node.meta.get("val")), call.expected)
+
+    def _cut(self, result: Any, example: Any) -> Any:
+        """The result, with each padded tensor cut to its count."""
+        if isinstance(result, list | tuple):
+            return list(map(self._cut, result, example))
+        if not isinstance(result, Counted):
+            return result
+        size = self.sizes.counted(example.shape[result.axis], result.count, result.padded.shape[result.axis])
+        return build.cast(build.slice_axis(result.padded, result.axis, 0, size), dense_dtype(example))
 
     def _import(self, call: _Call) -> Any:
         op, (args, kwargs) = call.op, call.decoded()
@@ -206,6 +257,16 @@ def _read(value: Any) -> Any:
 @cache
 def _name(target: Any) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else getattr(target, "__name__", str(target))
+
+
+def _is_only_asserted(node: fx.Node) -> bool:
+    """The importer proves such conditions, or generated code checks them as it indexes."""
+    return all(
+        _is_only_asserted(user)
+        if isinstance(user.meta.get("val"), items.SYMBOLIC)
+        else isinstance(user.target, torch._ops.OpOverload) and describe(user.target).ignored
+        for user in node.users
+    )
 
 
 def _is_dense(example: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from lowtide.frontend.aliasing import MutableTensor
 from lowtide.frontend.aten.complex_table import with_complex_results
 from lowtide.frontend.buffers import Holdings
 from lowtide.frontend.interpreter import Interpreter
+from lowtide.frontend.items import Item, as_node
 from lowtide.frontend.nesting import tree_of
 from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
@@ -24,6 +25,7 @@ from lowtide.frontend.writes import likely_written
 from lowtide.ir import Graph, Node, TensorType, build
 from lowtide.ir.dims import Symbolic
 from lowtide.ir.graph import Kept
+from lowtide.ir.sections import Bind
 from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, Signature, Tree
 from lowtide.passes.state import without_idle_state
 
@@ -80,7 +82,7 @@ def _import(exported: ExportedProgram, state: set[str], kept: Kept) -> tuple[Imp
     examples = traced_arguments(exported)
     parameters = _parameters(exported, examples)
     labelled = labelled_inputs(exported)
-    sizes = Sizes(declare_symbols(exported, labelled).dims)
+    sizes = Sizes(declare_symbols(exported, labelled).dims, exported)
     inputs = tuple(_input(label, example, sizes) for label, example in labelled.items())
 
     nodes = iter(inputs)
@@ -99,6 +101,9 @@ def _import(exported: ExportedProgram, state: set[str], kept: Kept) -> tuple[Imp
         held = sorted(holdings.state(), key=lambda it: it.tensor.is_written)
 
     outputs = [leaf for leaf in leaves if isinstance(leaf, Node)] + [it.last for it in held if it.tensor.is_written]
+    if sizes.counts:
+        bound, counts = zip(*sizes.counts, strict=True)
+        outputs = [Node(Bind(bound), [node, *counts], origin=counts[0].origin) for node in outputs]
     graph = fold_quantization(Graph((*inputs, *(it.first for it in held)), tuple(outputs)))
     kind, *content = tree_of(exported.call_spec.out_spec, with_complex_results(exported, leaves))
     signature = Signature(parameters, ["tuple" if kind == "list" else kind, *content], tuple(it.tensor for it in held))
@@ -142,7 +147,7 @@ def _finish(exported: ExportedProgram, results: list[Any], holdings: Holdings) -
     leaves = []
     for spec, value in zip(exported.graph_signature.output_specs, values, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
-            leaves.append(build.number(value) if isinstance(value, Symbolic) else value)
+            leaves.append(as_node(value) if isinstance(value, Symbolic | Item) else value)
         elif spec.target in holdings.tensors and spec.kind != OutputKind.USER_INPUT_MUTATION:
             holdings.tensors[spec.target].write(value)
         elif spec.kind != OutputKind.USER_INPUT_MUTATION:

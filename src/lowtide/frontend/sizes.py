@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from lowtide.errors import UnsupportedError
 from lowtide.frontend import conditions
 from lowtide.frontend.tensors import dense_dtype
 from lowtide.ir import Node, TensorType, build, dims
 from lowtide.ir.dims import Dim, Shape
+from lowtide.ir.limits import MAX_AXIS
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 
-DATA_DEPENDENT = "it turns a tensor's values into a size or a Python number. Use torch.where, or a fixed size"
+DATA_DEPENDENT = "its result's size depends on a tensor's values, and has no bound that Lowtide knows. Use a fixed size"
+_UNBOUNDED = (
+    "it takes a size or a setting from a tensor's values. Give the number bounds, as in torch._check(n >= 0) and "
+    "torch._check(n <= 100), or use a fixed one"
+)
 
 _FINEST_FRACTION = 1 << 10
 _MOST_CORRECTIONS = 128
@@ -57,15 +63,60 @@ def _sum(terms: list[Dim]) -> Dim:
     return sum(terms) if len(terms) < 2 else _sum(terms[: len(terms) // 2]) + _sum(terms[len(terms) // 2 :])
 
 
+def _equalities(exported: ExportedProgram) -> Iterator[tuple[Any, Any]]:
+    """The sizes that the program asserts to be equal, as it does those of `x[mask] + y[mask]`, in both orders."""
+    for call in exported.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        condition = getattr(call.args[0], "meta", {}).get("val")
+        if isinstance(condition, torch.SymBool) and condition.node.expr.is_Equality:
+            yield from (condition.node.expr.args, condition.node.expr.args[::-1])
+
+
 class Sizes:
     """The symbols of one exported program."""
 
-    def __init__(self, symbols: Mapping[Any, Dim]) -> None:
-        self._known = dict(symbols)
+    def __init__(self, symbols: Mapping[Any, Dim], exported: ExportedProgram) -> None:
+        self._known, self._ranges = dict(symbols), exported.range_constraints
+        self._equalities = list(_equalities(exported))
+        self._items: dict[Any, Node] = {}  # the symbols that stand for a tensor's value, and have bounds
+        self.counts: dict[tuple[Dim, Node], None] = {}  # sizes that depend on values, each with what gives it
+
+    def note_item(self, number: Any, value: Node) -> None:
+        """It becomes a symbol only if it is used as a size."""
+        bounds = self._ranges.get(number.node.expr) if isinstance(number, torch.SymInt) else None
+        if bounds and bounds.lower >= 0 and bounds.upper.is_Integer and bounds.upper <= MAX_AXIS:
+            self._items.setdefault(number.node.expr, value)
+
+    def counted(self, size: Any, count: Node, most: Dim) -> Dim:
+        """The dimension for one of PyTorch's sizes that is equal to `count`, which is at most `most`."""
+        expression = None if isinstance(size, int) else size.node.expr
+        if expression is None or self._is_known(expression):
+            dim = size if expression is None else self.dim(expression)
+        elif equals := [other for one, other in self._equalities if one == expression and self._is_known(other)]:
+            dim = self._known[expression] = self.dim(equals[0])
+        else:
+            dim = self._known[expression] = self._new_size(expression, dims.upper_bound(most), count)
+        if not (count.is_constant and count.data.item() == dim):
+            self.counts[dim, build.reshape(count, ())] = None
+        return dim
+
+    def _new_size(self, expression: Any, high: int, count: Node) -> Dim:
+        if count.is_constant:
+            return int(count.data.item())
+        low = 0
+        if bounds := self._ranges.get(expression):
+            high = int(min(bounds.upper, high))
+            if bounds.lower != 2 or expression in self._items:  # tracing takes `nms` to keep at least 2 boxes
+                low = int(max(bounds.lower, 0))
+        return dims.Symbol(f"count{len(self.counts)}", low, high) if low < high else high
+
+    def _is_known(self, expression: Any) -> bool:
+        return expression in self._known or all(
+            it in self._known or it in self._items for it in expression.free_symbols
+        )
 
     def are_known(self, tensor: torch.Tensor) -> bool:
-        """Whether the shape follows from the inputs' shapes, and not from a tensor's values."""
-        return all(isinstance(size, int) or size.node.expr.free_symbols <= self._known.keys() for size in tensor.shape)
+        """Whether the shape follows from the inputs' shapes and the counts so far."""
+        return all(isinstance(size, int) or self._is_known(size.node.expr) for size in tensor.shape)
 
     def learn(self, tensor: torch.Tensor, shape: Shape) -> None:
         """Record sizes that PyTorch left open, because it does not look at the values of constants."""
@@ -86,7 +137,11 @@ class Sizes:
 
     def _integer(self, expression: Any) -> Dim:
         if expression.is_Symbol:
-            raise UnsupportedError(DATA_DEPENDENT)
+            if expression not in self._items:
+                raise UnsupportedError(_UNBOUNDED)
+            dim = self._new_size(expression, MAX_AXIS, self._items[expression])
+            self.counts[dim, self._items[expression]] = None
+            return dim
         name, arguments = type(expression).__name__, expression.args
         if name in _INTEGER_FUNCTIONS and all(argument.is_integer for argument in arguments):
             return reduce(_INTEGER_FUNCTIONS[name], map(self.dim, arguments))

@@ -41,7 +41,7 @@ def watching(model: torch.nn.Module) -> Iterator[list[str]]:
                 owner, _, name = path.rpartition(".")
                 setattr(model.get_submodule(owner), name, assigned.clone())  # export fails if it is an input itself
 
-    # Tracing puts stand-ins in place of parameters and buffers, but writes for real into a tensor that it finds elsewhere.
+    # Tracing puts stand-ins in place of parameters and buffers, but writes for real into a tensor found elsewhere.
     with (
         preserved(model, safe=model.parameters()),
         model.register_forward_pre_hook(enter, prepend=True),

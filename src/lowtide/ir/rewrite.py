@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from lowtide.ir import build
-from lowtide.ir.dims import Dim, Symbolic, bind
+from lowtide.ir.dims import Dim, Symbol, Symbolic, bind, symbols_of
 from lowtide.ir.graph import Graph, Node, originating, topological
 from lowtide.ir.ops import Constant, Input
 
@@ -95,19 +95,37 @@ def transform(graph: Graph, rebuild: Callable[[Node, list[Node]], Node]) -> Grap
     return Graph(inputs, outputs, graph.state_pairs)
 
 
-def _changed(value: Any, change: Callable[[Symbolic], Dim]) -> Any:
+def _changed(value: Any, change: Callable[[Symbolic], Dim], bodies: dict[Graph, Graph]) -> Any:
+    """`bodies` has the graphs inside ops that are done already, so that the ops that share one still do."""
     if isinstance(value, Symbolic):
         return change(value)
     if isinstance(value, tuple):
-        return tuple(_changed(item, change) for item in value)
+        return tuple(_changed(item, change, bodies) for item in value)
+    if isinstance(value, Graph):
+        if value not in bodies:
+            bodies[value] = with_dims(value, change)
+        return bodies[value]
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{field.name: _changed(getattr(value, field.name), change) for field in fields(value)})
+        changed = {field.name: _changed(getattr(value, field.name), change, bodies) for field in fields(value)}
+        return replace(value, **changed)
     return value
+
+
+def symbols_in(value: Any) -> list[Symbol]:
+    """Those that an op, or any of its fields, names."""
+    found: dict[Symbol, None] = {}
+
+    def note(dim: Symbolic) -> Dim:
+        found.update(dict.fromkeys(symbols_of(dim)))
+        return dim
+
+    _changed(value, note, {})
+    return list(found)
 
 
 def bound(value: Any, sizes: Mapping[str, int]) -> Any:
     """An op, or any of its fields, with these values for the symbols."""
-    return _changed(value, partial(bind, sizes=sizes))
+    return _changed(value, partial(bind, sizes=sizes), {})
 
 
 def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
@@ -117,12 +135,13 @@ def specialize(graph: Graph, sizes: Mapping[str, int]) -> Graph:
 
 def with_dims(graph: Graph, change: Callable[[Symbolic], Dim]) -> Graph:
     """The graph with another dimension for each dynamic one that its ops name."""
+    bodies: dict[Graph, Graph] = {}
 
     def rebuild(node: Node, inputs: list[Node]) -> Node:
         if isinstance(node.op, Constant):
             return node
         if isinstance(node.op, Input):
-            return Node(_changed(node.op, change))
-        return build.apply(_changed(node.op, change), *inputs, quant=node.quant)
+            return Node(_changed(node.op, change, bodies))
+        return build.apply(_changed(node.op, change, bodies), *inputs, quant=node.quant)
 
     return transform(graph, rebuild)

@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 from lowtide.errors import FormatError, GraphError
-from lowtide.ir import dims
+from lowtide.ir import dims, sections
 from lowtide.ir.contents import Contents
+from lowtide.ir.control import Control
 from lowtide.ir.graph import Graph, Node, Origin
 from lowtide.ir.limits import MAX_AXIS, MAX_DIM_DEPTH, MAX_DIM_TERMS, check_limits, check_node, check_node_count
 from lowtide.ir.memory import align
@@ -58,6 +59,8 @@ class _Encoder:
         self.arrays: list[tuple[int, np.ndarray]] = []
         self.size = 0
         self.dims: list[list[Any]] = []
+        self.bodies: list[dict[str, Any]] = []  # each after those that it holds
+        self._body_indices: dict[Graph, int] = {}
         self._contents = Contents()
         self._offsets: dict[Hashable, int] = {}
         self._dim_indices: dict[dims.Symbolic, int] = {}
@@ -72,6 +75,11 @@ class _Encoder:
             return {"array": self._array(value)}
         if isinstance(value, dims.Symbolic):
             return {"dim": self._dim(value)}
+        if isinstance(value, Graph):
+            if value not in self._body_indices:
+                self.bodies.append(self.graph(value))
+                self._body_indices[value] = len(self.bodies) - 1
+            return {"body": self._body_indices[value]}
         if is_dataclass(value):
             content = {field.name: self.value(getattr(value, field.name)) for field in fields(value)}
             return {_RECORD_NAMES[type(value)]: content}
@@ -116,7 +124,7 @@ def encode_graphs(graphs: Sequence[Graph]) -> list[Tail]:
     descriptions = [encoder.graph(graph) for graph in graphs]
     heads: list[bytes] = []
     for description in reversed(descriptions):
-        content = {"dims": encoder.dims, **description, "skip": sum(map(len, heads))}
+        content = {"dims": encoder.dims, "bodies": encoder.bodies, **description, "skip": sum(map(len, heads))}
         text = json.dumps(content, separators=(",", ":")).encode()
         text = text.ljust(align(_HEADER.size + len(text), _PAYLOAD_ALIGNMENT) - _HEADER.size)
         heads.insert(0, _HEADER.pack(MAGIC, VERSION, len(text)) + text)
@@ -166,6 +174,8 @@ class _Decoder:
     def __init__(self, constants: memoryview) -> None:
         self.constants = constants
         self.dims: list[dims.Dim] = []
+        self.bodies: list[Graph] = []
+        self._sizes: dict[Graph, int] = {}  # in nodes, with a body counted wherever it is used
 
     def add_dim(self, operation: str, *arguments: Any) -> None:
         if operation == "symbol":
@@ -193,6 +203,8 @@ class _Decoder:
                 return DTYPES[content]
             case "dim":
                 return _element(self.dims, content)
+            case "body":
+                return _element(self.bodies, content)
             case "array":
                 return self._array(**content)
             case "floats":
@@ -234,6 +246,10 @@ class _Decoder:
         graph = Graph(inputs, outputs, _count(description, "state_pairs"))
         if any(old.type != new.type for old, new in graph.state):
             raise ValueError("an update changes the type of its state")
+        sections.check_bindings(graph)
+        calls = {(node.op.bodies, node.inputs) for node in nodes if isinstance(node.op, Control)}
+        self._sizes[graph] = len(nodes) + sum(self._sizes[body] for bodies, _ in calls for body in bodies)
+        check_node_count(self._sizes[graph])
         return graph
 
 
@@ -266,6 +282,8 @@ def decode_graph(payload: bytes | bytearray | memoryview) -> Graph:
         decoder = _Decoder(view[align(_HEADER.size + length + _count(description, "skip"), ALIGNMENT) :])
         for dim in description["dims"]:
             decoder.add_dim(*dim)
+        for body in description.get("bodies", ()):
+            decoder.bodies.append(decoder.graph(body))
         return decoder.graph(description)
     except (GraphError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         raise FormatError(f"the graph is damaged: {error!s:.200}") from error

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import textwrap
 from dataclasses import fields
 
+from lowtide.ir.control import Control
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.ops import Constant, Input, Op
 
@@ -27,6 +29,8 @@ def format_op(op: Op) -> str:
         return f"constant {op.data.item()}" if op.data.size == 1 else "constant"
     if isinstance(op, Input):
         return f"input {op.label}"
+    if isinstance(op, Control):
+        return f"{op.name} result {op.index}"
     values = {field.name: getattr(op, field.name) for field in fields(op)}
     shown = [field.name for field in fields(op) if str(values[field.name]) != str(field.default)]
     return " ".join([op.name, *(f"{name}={_format_value(values[name])}" for name in shown)])
@@ -34,9 +38,13 @@ def format_op(op: Op) -> str:
 
 def format_graph(graph: Graph) -> str:
     names: dict[Node, str] = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
-    lines = []
+    lines: list[str] = []
+    shown: set[Graph] = set()
     for node, name in names.items():
         operands = f" ({', '.join(names[source] for source in node.inputs)})" if node.inputs else ""
         comment = f"  # {node.origin}" if node.inputs and node.origin.operator else ""
         lines.append(f"{name}: {node.type} = {format_op(node.op)}{operands}{comment}")
+        for body in node.op.bodies if isinstance(node.op, Control) else ():
+            lines += [] if body in shown else [textwrap.indent(format_graph(body), "    ")]
+            shown.add(body)
     return "\n".join([*lines, f"return {', '.join(names[node] for node in graph.outputs)}"])

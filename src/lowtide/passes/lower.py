@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from lowtide.ir.control import Control
 from lowtide.ir.graph import Graph, Node, Origin, topological
 from lowtide.ir.ops import Constant, Input
 from lowtide.ir.rewrite import Rule, rule_name, try_rule
@@ -54,7 +55,8 @@ class _Trial:
 
     def replace(self, node: Node, depth: int = 0) -> tuple[Node, list[str]] | None:
         """The first replacement that works out, and the rules that it took."""
-        for rule in self.rules if depth < MAX_DEPTH else ():
+        is_open_to_rules = depth < MAX_DEPTH and not isinstance(node.op, Control)  # its bodies fix its types
+        for rule in self.rules if is_open_to_rules else ():
             replacement = try_rule(rule, node)
             if replacement and (outcome := self._lower_pieces(replacement, depth + 1)):
                 return outcome[0], [rule_name(rule), *outcome[1]]

@@ -10,7 +10,7 @@ from lowtide.ir import build, ops
 from lowtide.ir.graph import Graph, Node
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Partition:
     """A part of a larger graph, as a graph of its own. Its constants stay inside."""
 

@@ -21,6 +21,7 @@ from lowtide.quantize.samples import samples
 from lowtide.quantize.verdict import Accuracy
 
 _MOST_REPLAYED = 256  # calls
+_MOST_JUDGED = 1 << 24  # values of the outputs, past which no further call is replayed
 
 
 class Stream:
@@ -66,17 +67,19 @@ class StreamCalibration:
         plain = with_own_types(quantized, self._graph, options, inputs=0, outputs=0)
         ours, theirs = (self._stream(graph, dict(self._start)) for graph in (plain, self._graph))
         tallies = list(map(Tally, label(self._graph, self._graph.outputs[: len(names)], Channels(self._graph))))
-        for inputs in self._first_calls:
+        for inputs in self._first_calls if tallies else ():
             sizes = sizes_of(self._graph, theirs.arguments(inputs))
             for tally, actual, expected in zip(tallies, ours(*inputs), theirs(*inputs), strict=True):
                 tally.add(expected, sizes, actual)
+            if sum(tally.count.sum() for tally in tallies) > _MOST_JUDGED:
+                break
         running = (decibels(max(tally.parts()).noise) for tally in tallies)
         snr = list(map(min, running, accuracy.snr))
         problem = accuracy.problem
         if not problem and snr and options.min_snr is not None and min(snr) < options.min_snr:
             problem = (
                 f"the quantized model would be unusable: errors build up in its state, and over "
-                f"{len(self._first_calls)} calls output {names[snr.index(min(snr))]} has a signal to noise of "
+                f"{tallies[0].calls} calls output {names[snr.index(min(snr))]} has a signal to noise of "
                 f"{min(snr):.1f} dB against float, where at least {options.min_snr:g} dB is required. Leave the layers "
                 "that update the state in float with Quantization(keep_float=[...]), or use a wider precision"
             )

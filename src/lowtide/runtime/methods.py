@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 
@@ -13,6 +12,7 @@ from lowtide.report import Report
 from lowtide.runtime.delegate import BACKENDS, STOCK_BACKENDS, Runner
 from lowtide.runtime.manifest import Manifest, read_manifest
 from lowtide.runtime.reading import Rereader, Source
+from lowtide.runtime.sections import SECTIONS_SPEC, open_sections
 from lowtide.runtime.state import State
 from lowtide.runtime.steps import as_function, open_steps, sole_delegate
 from lowtide.runtime.stock import StockProgram
@@ -48,28 +48,29 @@ class Method:
         return self.manifest.report
 
 
-def read_methods(
-    file: memoryview, threads: int | None, stand_ins: Sequence[bytes | None], source: Source | None
-) -> tuple[dict[str, Method], State]:
-    """`stand_ins` follow the delegate calls of all methods. `source` is where the file can be read again."""
+def read_methods(file: memoryview, threads: int | None, source: Source | None) -> tuple[dict[str, Method], State]:
+    """`source` is where the file can be read again."""
     programs = pte.read_methods(file)
     manifests = {name: read_manifest(program) for name, program in programs.items()}
     initial = {tensor.name: tensor.initial for manifest in manifests.values() for tensor in manifest.signature.state}
     if {call.backend for program in programs.values() for call in program.delegates} <= STOCK_BACKENDS:
         return _on_stock_runtime(file, manifests, threads), State(initial, lends_memory=True)
-    checksum, remaining = container.stated_checksum(file), iter(stand_ins)
+    checksum = container.stated_checksum(file)
     rereader = None if source is None else Rereader(source, checksum)
     methods = {}
     for name, manifest in manifests.items():
         program = as_function(programs[name], manifest.signature)
-        own = list(itertools.islice(remaining, len(program.delegates)))
-        if delegate := sole_delegate(program, own, threads):
+        if delegate := sole_delegate(program, (), threads):
             backend = BACKENDS[delegate.backend]
             if backend.caches and rereader:  # so that the file's weights are not held beside the cache's
                 delegate = replace(delegate, source=partial(rereader.payload, name))
-            methods[name] = Method(manifest, replace(delegate, key=f"{checksum} {name}").open, backend.checks_inputs)
+            delegate = replace(delegate, key=f"{checksum} {name}")
+            if SECTIONS_SPEC in delegate.specs:
+                methods[name] = Method(manifest, partial(open_sections, delegate))
+            else:
+                methods[name] = Method(manifest, delegate.open, backend.checks_inputs)
         else:
-            methods[name] = Method(manifest, partial(open_steps, program, own, threads))
+            methods[name] = Method(manifest, partial(open_steps, program, (), threads))
     return methods, State(initial, lends_memory=False)
 
 

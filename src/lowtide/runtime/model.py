@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -32,12 +31,11 @@ class Model:
         self,
         file: memoryview,
         threads: int | None = None,
-        stand_ins: Sequence[bytes | None] = (),
         source: Source | None = None,  # where the file can be read again, until the model is ready to run
     ) -> None:
         if threads is not None and (type(threads) is not int or threads < 1):
             raise LowtideError(f"threads must be a positive integer or None, not {threads!r}")
-        self._methods, self._state = read_methods(file, threads, stand_ins, source)
+        self._methods, self._state = read_methods(file, threads, source)
         self._name: str | None = None  # of the one method that this stands for
         self._shortcut: Runner | None = None  # a runner that checks inputs itself, once it has run one call
         self._returns_tensor = False

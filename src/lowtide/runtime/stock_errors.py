@@ -8,7 +8,7 @@ from lowtide.errors import InputError, VendorError
 
 _OUT_OF_MEMORY = re.compile(r"out_of_memory|bad_alloc|failed to allocate|\b0x:?[23]1\b", re.IGNORECASE)
 _FAILED_KERNEL = re.compile(r"KernelCall failed .* in operator (\w+::(\w+))\S*: 0x12")  # 0x12: an invalid argument
-_INDEXING_KERNELS = ("index_select", "index_put", "gather", "scatter", "scatter_add")
+_INDEXING_KERNELS = ("index_select", "index_put", "index_put_", "gather", "scatter", "scatter_add")
 _PLACE = re.compile(r"^\[[^]]*\] ")  # the source file and line
 
 

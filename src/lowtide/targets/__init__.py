@@ -35,6 +35,10 @@ class Listing:
         return all(map(importlib.util.find_spec, self.runs_with))
 
     @property
+    def runs_on_stock_runtime(self) -> bool:
+        return self.runs_with == _STOCK
+
+    @property
     def is_installed(self) -> bool:
         return self.can_compile and self.can_run
 

@@ -34,7 +34,6 @@ class Payload:
     named_data: Mapping[str, np.ndarray] = field(default_factory=dict)  # constants that the payload refers to by key
     constants: Sequence[Node] = ()  # constants that the call takes as arguments, between its inputs and its outputs
     estimates: Mapping[str, int] = field(default_factory=dict)  # such as "cycles" and "sram_bytes", for the report
-    stand_in: bytes | None = None  # what a freshly compiled program runs where nothing here runs `data`; never saved
     takes_scalars: bool = True  # otherwise it is handed each scalar as a vector of one
     resizes_outputs: bool = True  # otherwise the program gives dynamic outputs their sizes before the call
     sizes: Sequence[Dim] = ()  # dynamic sizes that the call takes after its constants, each as an int64 vector of one
@@ -87,8 +86,11 @@ class Target:
     falls_back: bool = True
     """Whether a refused node may run as a stock kernel. Otherwise it is an error, and `emit` gets the whole graph."""
 
+    has_control_flow: bool = False
+    """Whether `emit` takes branches, loops and sizes that depend on values. Otherwise the host runs the branches."""
+
     kept: Kept = field(default_factory=dict)
     """ATen operators that it would rather have whole, by name. Each has a test of the call, as a foreign node."""
 
     note: str = ""
-    """What the report should say about every program, such as that its results come from a stand-in."""
+    """What the report should say about every program."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeGuard
 
 from lowtide.formats import pte
 from lowtide.ir import Graph, Node, Origin
+from lowtide.ir.control import Cond, all_nodes
 from lowtide.ir.memory import Lifetime, plan_memory
 from lowtide.ir.signature import Signature
 from lowtide.ir.text import format_op, op_label
+from lowtide.passes.lower import Refusal
+from lowtide.passes.partition import Partition
 from lowtide.quantize import Accuracy
 from lowtide.quantize.accuracy import EXACT
 from lowtide.report.text import Data
@@ -63,6 +66,14 @@ def _total_estimates(payloads: Sequence[Payload]) -> dict[str, int]:
     return totals
 
 
+def _fallbacks(placement: Placement) -> Iterator[tuple[Node, Origin, Refusal]]:
+    """One inside a branch is given with the node that holds it."""
+    for node, refusal in placement.fallbacks.items():
+        yield node, node.origin, refusal
+        for body in node.op.bodies if isinstance(node.op, Cond) else ():
+            yield from ((node, origin, why) for _, origin, why in _fallbacks(placement.branches[body]))
+
+
 def _is_host_work(placement: Placement, call: pte.Call) -> TypeGuard[pte.KernelCall]:
     """A target that takes the whole graph updates its state itself."""
     is_whole = placement.target.emit and not placement.target.falls_back
@@ -73,12 +84,13 @@ def describe(
     placement: Placement,
     signature: Signature,
     precision: str,
-    payloads: Sequence[Payload],
+    all_payloads: Mapping[Partition, Payload],
     program: pte.StoredProgram,
     accuracy: Accuracy | None,
 ) -> Data:
     graph = placement.graph
-    delegated = [part for part in placement.partitions if part.delegated]
+    delegated = placement.delegate_calls
+    payloads = [all_payloads[part] for part in delegated]
     numbers = {node: number for number, part in enumerate(delegated) for node in part.members}
     positions = {node: position for position, node in enumerate([*graph.inputs, *graph.operations])}
     return {
@@ -99,15 +111,16 @@ def describe(
         ],
         "host_kernels": dict(Counter(call.operator for call in program.calls if _is_host_work(placement, call))),
         "fallbacks": [
-            _origin(node.origin) | {"limit": refusal.limit, "remedy": refusal.remedy, "node": positions[node]}
-            for node, refusal in placement.fallbacks.items()
+            _origin(origin) | {"limit": refusal.limit, "remedy": refusal.remedy, "node": positions[node]}
+            for node, origin, refusal in _fallbacks(placement)
         ],
         "rewrites": [
             _origin(rewrite.origin) | {"limit": rewrite.obstacle.limit, "rules": list(rewrite.rules)}
-            for rewrite in placement.rewrites
+            for part in placement.with_branches()
+            for rewrite in part.rewrites
         ],
         "memory": {
-            "weight_bytes": sum(node.type.nbytes for node in graph.nodes if node.is_constant),
+            "weight_bytes": sum(node.type.nbytes for node in set(all_nodes(graph)) if node.is_constant),
             "activation_bytes": _activation_bytes(graph),
             "arena_bytes": program.arena_bytes,
         },

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir import Graph, Node, Origin, ops
+from lowtide.ir.control import Cond, Control, bodies_of, with_bodies
+from lowtide.ir.sections import has_sections
+from lowtide.passes.control import without_scans
 from lowtide.passes.layout import apply_layout
-from lowtide.passes.lower import Refusal, Rewrite, lower
+from lowtide.passes.lower import Check, Refusal, Rewrite, lower
 from lowtide.passes.partition import Partition, partition, with_own_outputs
-from lowtide.targets import portable
+from lowtide.targets import TARGETS, portable
 from lowtide.targets.base import Target
 from lowtide.targets.portable.weights import dequantize_when_run, share_transposed_weights
 
 _CONSTANT_COPY = Refusal("a delegate does not return constants", "keep the constant outside the model")
+_BRANCH = Refusal("a delegate has no branches", "use torch.where, which computes both sides")
+_LOOP = Refusal("only the cpu target runs loops", "compile for cpu, or give the loop a fixed number of steps")
+_COUNT = Refusal(
+    "a size depends on a tensor's values, which only the cpu target follows",
+    "compile for cpu, or return the mask or a fixed number of results",
+)
 
 
 @dataclass(frozen=True)
@@ -24,14 +35,47 @@ class Placement:
     partitions: list[Partition]  # each with a graph that is ready to emit
     fallbacks: dict[Node, Refusal]
     rewrites: list[Rewrite]
+    branches: dict[Graph, Placement] = field(default_factory=dict)  # those between which the host chooses
+
+    @property
+    def delegate_calls(self) -> list[Partition]:
+        return [part for placement in self.with_branches() for part in placement.partitions if part.delegated]
+
+    def with_branches(self) -> Iterator[Placement]:
+        yield self
+        for branch in self.branches.values():
+            yield from branch.with_branches()
+
+
+def runs_on_stock_runtime(target: Target) -> bool:
+    return target.name in TARGETS and TARGETS[target.name].runs_on_stock_runtime
 
 
 def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
     """Raises `UnsupportedError`, naming every operation that can run nowhere."""
+    if target.has_control_flow:
+        return _place(
+            with_bodies(graph, lambda body: place(body, target, rewrites).graph), target, target.check, rewrites
+        )
+    if has_sections(graph):
+        _require_none_refused(target, [(count.origin, str(_COUNT)) for count in graph.outputs[0].inputs[1:]])
+    placement = _place(without_scans(graph), target, partial(_check_flow, target.check, target.emit is None), rewrites)
+    # Lowtide's own runtime hands a whole branch to the stock one, which has none of the other delegates.
+    inner = target if runs_on_stock_runtime(target) else portable.target("portable", "float")
+    return replace(placement, branches={body: place(body, inner, rewrites) for body in bodies_of(placement.graph)})
+
+
+def _check_flow(check: Check, is_host: bool, node: Node) -> Refusal | None:
+    if isinstance(node.op, Cond):
+        return None if is_host else _BRANCH
+    return _LOOP if isinstance(node.op, Control) else check(node)
+
+
+def _place(graph: Graph, target: Target, check: Check, rewrites: bool) -> Placement:
     if target.prepare:
         graph = target.prepare(graph)
     rules = target.rules if rewrites or not target.emit else ()
-    lowered = lower(with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else target.check(n), rules)
+    lowered = lower(with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else check(n), rules)
     graph, refused, applied = with_own_outputs(lowered.graph), dict(lowered.refused), list(lowered.rewrites)
     if not target.falls_back:
         _require_none_refused(target, [(node.origin, str(refusal)) for node, refusal in refused.items()])
@@ -43,7 +87,7 @@ def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
     for node in graph.outputs:
         if isinstance(node.op, ops.Reshape) and node.inputs[0].is_constant:
             refused[node] = _CONSTANT_COPY
-        elif node not in lowered.graph.users and (refusal := target.check(node)):  # a copy that a rewrite called for
+        elif node not in lowered.graph.users and (refusal := check(node)):  # a copy that a rewrite called for
             refused[node] = refusal
     reasons = {node.origin: refusal for node, refusal in refused.items()}
     partitions, hopeless = [], []
@@ -51,7 +95,9 @@ def place(graph: Graph, target: Target, rewrites: bool = True) -> Placement:
         if part.delegated:
             partitions += _delegate_calls(graph, part, target)
         else:
-            on_host = lower(part.graph, portable.check, (dequantize_when_run, *portable.RULES))
+            on_host = lower(
+                part.graph, partial(_check_flow, portable.check, True), (dequantize_when_run, *portable.RULES)
+            )
             hopeless += [(n.origin, _both(reasons[n.origin], why)) for n, why in on_host.refused.items()]
             applied += on_host.rewrites
             partitions.append(replace(part, graph=with_own_outputs(share_transposed_weights(on_host.graph))))

@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain recurrent layers, unrolled over time."""
+"""LSTM, GRU and plain recurrent layers, as scans over time."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from lowtide.frontend.aten.arithmetic import add, binary, sub
 from lowtide.frontend.aten.movement import select, transpose
-from lowtide.frontend.aten.operands import fixed
 from lowtide.frontend.aten.products import linear
 from lowtide.frontend.aten.table import TrainingMode, imports
-from lowtide.ir import Node, build
+from lowtide.ir import Graph, Node, build, control
 
 State = Sequence[Node]
 # From the projected input, the projected hidden state and the state, to the next state. The hidden state is first.
@@ -72,12 +71,17 @@ def _stacked(parts: Sequence[Node]) -> Node:
 def _sweep(cell: Cell, x: Node, state: State, weights: _Weights, backward: bool) -> tuple[Node, State]:
     """One direction of one layer. The input is projected for all steps at once."""
     from_input = linear(x, weights.input, weights.input_bias)
-    direction = -1 if backward else 1
-    outputs = []
-    for time in range(fixed(x.shape[0], "a recurrent layer's number of steps"))[::direction]:
-        state = _step(cell, select(from_input, 0, time), state, weights)
-        outputs.append(state[0])
-    return _stacked(outputs[::direction]), state
+    computed = {
+        name: it
+        for name in ("hidden", "hidden_bias", "projection")
+        if (it := getattr(weights, name)) and not it.is_constant
+    }
+    carried, others = control.stand_ins(state), control.stand_ins(list(computed.values()))
+    (step,) = control.stand_ins([from_input], sliced=True)
+    following = _step(cell, step, carried, weights._replace(**dict(zip(computed, others, strict=True))))
+    body = Graph((*carried, step, *others), (*following, following[0]))
+    *final, outputs = control.scan(body, state, [from_input], list(computed.values()), backward=backward)
+    return outputs, final
 
 
 def layers(

@@ -11,11 +11,15 @@ from lowtide.kernels.ssa.values import Index, SsaValue
 _STATUS = dense((), INT32, region=Region.STATUS)
 
 
+def is_sound(kernel: Kernel) -> SsaValue:
+    """Whether no check has failed so far."""
+    return kernel.load(kernel.pointer(_STATUS), "i32").equals(0)
+
+
 def _report(kernel: Kernel, fault: Fault, condition: SsaValue) -> None:
     """The first fault stays, since its meaningless result may cause others."""
-    status = kernel.pointer(_STATUS)
-    with kernel.when(condition), kernel.when(kernel.load(status, "i32").equals(0)):
-        kernel.store(status, kernel.constant(fault, "i32"))
+    with kernel.when(condition), kernel.when(is_sound(kernel)):
+        kernel.store(kernel.pointer(_STATUS), kernel.constant(fault, "i32"))
 
 
 def checked_indices(kernel: Kernel, indices: SsaValue, length: Index, lanes: SsaValue | None = None) -> SsaValue:

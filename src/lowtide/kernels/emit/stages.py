@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from lowtide.ir.dims import Dim
 from lowtide.kernels.emit.attention import emit_attention
 from lowtide.kernels.emit.byte_depthwise import emit_byte_depthwise
+from lowtide.kernels.emit.control import emit_guarded, emit_loop
 from lowtide.kernels.emit.depthwise import emit_depthwise
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.maps import emit_iota, emit_map, emit_pad
@@ -16,14 +16,15 @@ from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
 from lowtide.kernels.emit.products import emit_product
 from lowtide.kernels.emit.reductions import emit_arg_reduce, emit_reduce
 from lowtide.kernels.emit.rows import emit_normalize, emit_scatter, emit_softmax
+from lowtide.kernels.emit.text import KernelText
 from lowtide.kernels.emit.unfolding import emit_unfold
 from lowtide.kernels.emit.unfused import UNFUSED_EMITTERS
 from lowtide.kernels.emit.winograd.inputs import emit_input_transform
 from lowtide.kernels.emit.winograd.live import emit_live
 from lowtide.kernels.emit.winograd.outputs import emit_output_transform
-from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.attention import AttentionPlan
 from lowtide.kernels.plan.byte_depthwise import ByteDepthwisePlan
+from lowtide.kernels.plan.control import GuardedPlan, LoopPlan
 from lowtide.kernels.plan.depthwise import DepthwisePlan
 from lowtide.kernels.plan.maps import IotaPlan, MapPlan, PadPlan
 from lowtide.kernels.plan.pooling import PoolIndicesPlan, PoolPlan
@@ -41,6 +42,8 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     ByteDepthwisePlan: emit_byte_depthwise,
     DepthwisePlan: emit_depthwise,
     InputTransformPlan: emit_input_transform,
+    GuardedPlan: lambda kernel, plan: emit_guarded(kernel, plan, emit_stage),
+    LoopPlan: lambda kernel, plan: emit_loop(kernel, plan, emit_stage),
     IotaPlan: emit_iota,
     LivePlan: emit_live,
     MapPlan: emit_map,
@@ -57,15 +60,6 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     **PACKED_EMITTERS,
     **UNFUSED_EMITTERS,
 }
-
-
-class KernelText(NamedTuple):
-    """A function's text, what it needs declared, and the views and sizes that a call gives it."""
-
-    body: str
-    declarations: set[str]
-    operands: list[View]
-    sizes: list[Dim]
 
 
 def emit_stage(stage: Stage, processor: Processor) -> KernelText:

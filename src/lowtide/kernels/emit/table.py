@@ -15,7 +15,7 @@ import numpy as np
 
 from lowtide.kernels.abi import RUN_TASK, Region
 from lowtide.kernels.deferred import Amount, deferred
-from lowtide.kernels.emit.stages import KernelText
+from lowtide.kernels.emit.text import KernelText
 from lowtide.kernels.place.views import Buffer
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.schedule.steps import StageCall, Step

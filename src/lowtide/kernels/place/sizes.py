@@ -8,6 +8,7 @@ from functools import cache, reduce
 from typing import NamedTuple
 
 from lowtide.ir import Graph, Node, dims, ops
+from lowtide.ir.control import all_nodes
 from lowtide.ir.dims import Dim, Symbol, lower_bound
 from lowtide.ir.limits import MAX_AXIS
 from lowtide.ir.rewrite import with_dims
@@ -89,7 +90,7 @@ class CallSizes(NamedTuple):
         misfit = f"it expected {', '.join(str(node.type) for node in graph.inputs)}"
         differences = [deferred(length) - dim for dim, length in zip(axes, lengths, strict=True)]
         found = {reduce(least, (least(it, -it) for it in differences)): misfit}
-        for node in graph.operations:
+        for node in all_nodes(graph):
             for margin, problem in _margins(node):
                 if isinstance(margin, Deferred) or lower_bound(margin) < 0:
                     found.setdefault(margin, f"{node.origin} {problem}")

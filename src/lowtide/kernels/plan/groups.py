@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir import Graph, Node, ops
+from lowtide.ir.control import Control
 from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from lowtide.kernels.place.attention import Attention, fuse_attention
@@ -17,6 +18,7 @@ from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan import pooling, reductions, rows
 from lowtide.kernels.plan.attention import plan_attention
 from lowtide.kernels.plan.context import Context
+from lowtide.kernels.plan.control import plan_control
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.layers import plan_conv, plan_linear, plan_matmul
 from lowtide.kernels.plan.maps import iota_stage, map_stage, pad_stage
@@ -43,6 +45,8 @@ def plan_stages(graph: Graph, processor: Processor, threads: int = 1) -> list[St
         context.origin = (group.seed or node).origin if group else node.origin
         if 0 in node.shape:
             context.allocate(node, range(node.rank))
+        elif isinstance(node.op, Control):
+            plan_control(context, node, lambda body: plan_stages(body, processor, threads))
         elif type(node.op) in UNFUSED_PLANNERS:
             UNFUSED_PLANNERS[type(node.op)](context, node)
         elif isinstance(node.op, ops.Iota):

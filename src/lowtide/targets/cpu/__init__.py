@@ -6,12 +6,14 @@ from functools import partial
 
 from lowtide.ir import ops
 from lowtide.ir.graph import Graph, Node
+from lowtide.ir.sections import has_sections
 from lowtide.ir.types import FLOAT64
 from lowtide.passes.decompose import expand_foreign
 from lowtide.passes.precision import weights_in_bfloat16
 from lowtide.passes.simplify import nest_concats
 from lowtide.quantize.options import Constraints
 from lowtide.runtime.delegate import CPU_BACKEND
+from lowtide.runtime.sections import SECTIONS_SPEC
 from lowtide.targets.base import Payload, Refusal, Target
 from lowtide.targets.cpu.rows import expand_row_rounding
 from lowtide.targets.portable.foreign import STOCK_KERNELS
@@ -35,7 +37,7 @@ def prepare(precision: str, graph: Graph) -> Graph:
 
 
 def emit(graph: Graph, number: int) -> Payload:
-    return Payload(CPU_BACKEND, graph)
+    return Payload(CPU_BACKEND, graph, {SECTIONS_SPEC: b""} if has_sections(graph) else {})
 
 
 def target(name: str, precision: str) -> Target:
@@ -47,6 +49,7 @@ def target(name: str, precision: str) -> Target:
         (expand_foreign,),
         constraints=constraints,
         dynamic=True,
+        has_control_flow=True,
         falls_back=False,
         prepare=partial(prepare, precision),
     )

@@ -65,11 +65,11 @@ class Plan:
         self.values.append(value)
         return len(self.values) - 1
 
-    def _tensor(self, type: TensorType, data: np.ndarray | None = None) -> Slot:
+    def tensor(self, type: TensorType, data: np.ndarray | None = None) -> Slot:
         return Slot(self._add(pte.TensorValue(type.dtype, type.max_sizes, not type.is_static, data=data)), type)
 
     def add_input(self, node: Node) -> None:
-        slot = self.slots[node] = self._tensor(node.type)
+        slot = self.slots[node] = self.tensor(node.type)
         self._inputs.append(slot)
         self._axes.update((dim, (slot, axis)) for axis, dim in enumerate(node.shape) if isinstance(dim, Symbolic))
 
@@ -79,7 +79,7 @@ class Plan:
 
     def slot(self, node: Node) -> Slot:
         if node not in self.slots:
-            self.slots[node] = self._tensor(node.type, node.data)
+            self.slots[node] = self.tensor(node.type, node.data)
         return self.slots[node]
 
     def _value(self, argument: Any) -> int:
@@ -128,7 +128,7 @@ class Plan:
         """Call an out variant. A call with several results is made once, however many nodes stand for them."""
         key = (operator, tuple(map(self._value, arguments)))
         if len(results) == 1 or key not in self._results:
-            outs = self._results[key] = [self._tensor(type) for type in results]
+            outs = self._results[key] = [self.tensor(type) for type in results]
             returned = self._value(outs if len(outs) > 1 else outs[0])
             self.calls.append(pte.KernelCall(operator, (*key[1], *(out.index for out in outs), returned)))
         return self._results[key]
@@ -139,7 +139,16 @@ class Plan:
 
     def copy(self, source: Slot | Node, destination: Slot) -> None:
         """Overwrite a tensor of a static shape. The source may be broadcast."""
-        self.calls.append(pte.KernelCall(pte.COPY, tuple(map(self._value, (destination, source, False, destination)))))
+        self.write(pte.COPY, destination, source, False)
+
+    def write(self, operator: str, destination: Slot, *arguments: Any) -> None:
+        """Call an in-place variant."""
+        self.calls.append(pte.KernelCall(operator, tuple(map(self._value, (destination, *arguments, destination)))))
+
+    def assign(self, source: Node, destination: Slot) -> None:
+        """Give a tensor the values of another, and its dynamic sizes."""
+        arguments = (source, source.shape, destination, destination)
+        self.calls.append(pte.KernelCall("aten::view_copy.out", tuple(map(self._value, arguments))))
 
     @contextmanager
     def only_if(self, condition: Slot | bool) -> Iterator[None]:
@@ -152,7 +161,7 @@ class Plan:
     def delegate(self, payload: Payload, reads: Sequence[Node], writes: Sequence[Node]) -> None:
         for node in writes:
             is_sized = payload.resizes_outputs or node.type.is_static
-            self.slots[node] = self._tensor(node.type) if is_sized else self._sized(node.type)
+            self.slots[node] = self.tensor(node.type) if is_sized else self._sized(node.type)
         sizes = [self.call("full.out", [1], size, out=TensorType((1,), INT64)) for size in payload.sizes]
         slots = [*map(self.slot, (*reads, *payload.constants)), *sizes, *map(self.slot, writes)]
         if not payload.takes_scalars:
@@ -177,7 +186,7 @@ class Plan:
     def _as_vector(self, slot: Slot) -> int:
         if slot.type.rank:
             return slot.index
-        alias = self._tensor(slot.type.with_shape((1,))).index
+        alias = self.tensor(slot.type.with_shape((1,))).index
         self._aliases[alias] = slot.index
         return alias
 
