@@ -16,7 +16,9 @@ from lowtide.ir.graph import Node
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32, FLOAT64
 
-_MOST_TERMS = 512  # of one product. Beyond this its arithmetic costs more than a second round's copies
+# Of one product. Beyond these, its arithmetic costs more than a second round's copies, or than a convolution.
+_MOST_TERMS = 128
+_MOST_PRIME_TERMS = 512
 
 
 def fourier_as_products(node: Node) -> Node | None:
@@ -41,12 +43,12 @@ def _roots(powers: np.ndarray, length: int) -> np.ndarray:
 def _transform(x: Node, length: int, parts: int, count: int) -> Node:
     """The first `parts` of the first `count` frequencies. Points that `x` lacks are zeros."""
     rows, terms = x.shape[0], static(x.shape[1] * x.shape[2])
-    if terms <= _MOST_TERMS:
+    first = next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
+    if terms <= (_MOST_TERMS if first > 1 else _MOST_PRIME_TERMS):
         roots = _roots(np.outer(np.arange(count), np.arange(static(x.shape[2]))), length)
         roots = np.hstack([roots, 1j * roots])[:, :terms]
         matrix = build.constant(np.vstack([roots.real, roots.imag][:parts]), x.dtype)
         return build.reshape(build.apply(ops.Linear(), build.reshape(x, (rows, terms)), matrix), (rows, parts, count))
-    first = next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
     result = _in_two_rounds(x, first, length // first, parts, count) if first > 1 else _by_chirps(x, length, count)
     return build.slice_axis(build.slice_axis(result, 1, 0, parts), 2, 0, count)
 
