@@ -20,7 +20,10 @@ def transfer(state: State) -> None:
     for plane in range(planes):
         starts = (_row_starts(state, side, plane, rows) for side in ("dma.source", "dma.target"))
         for origin, destination in zip(*starts, strict=True):
-            target.copy(Span.of_bytes(destination, length), source, Span.of_bytes(origin, length))
+            read, written = Span.of_bytes(origin, length), Span.of_bytes(destination, length)
+            target.copy(written, source, read)
+            state.hazards.note(source, read)
+            state.hazards.note(target, written, writes=True)
 
 
 def _region(state: State, side: str) -> Region:
@@ -35,7 +38,7 @@ def _row_starts(state: State, side: str, plane: int, count: int) -> list[int]:
 
 def _indices(state: State, plane: int, count: int) -> Sequence[int]:
     start = state["dma.indices.base"] + (plane and plane * (count * _INDEX.itemsize + state["dma.indices.plane_gap"]))
-    indices = state.region("dma.indices").read(Span(start, (count,), (_INDEX.itemsize,), _INDEX)).tolist()
+    indices = state.read(state.region("dma.indices"), Span(start, (count,), (_INDEX.itemsize,), _INDEX)).tolist()
     highest = state["dma.indices.highest"]
     if outside := [index for index in indices if not 0 <= index <= highest]:
         raise InputError(f"index {outside[0]} is out of range for an axis of {highest + 1}")

@@ -76,7 +76,7 @@ def read(state: State, name: str, shape: Sequence[int]) -> np.ndarray:
     require(state[f"{name}.storage"], f"{name} is stored nowhere")
     region, values = state.region(name), np.empty(shape, np.int64)
     for place, span in _pieces(state, name, shape):
-        values[place] = region.read(span).reshape(*span.shape[:2], -1)
+        values[place] = state.read(region, span).reshape(*span.shape[:2], -1)
     values -= zero_point(state, name)
     return values
 
@@ -92,4 +92,5 @@ def write(state: State, values: np.ndarray) -> None:
     require(state["ofm.storage"], "the output is stored nowhere")
     region = state.region("ofm")
     for place, span in _pieces(state, "ofm", values.shape):
+        state.hazards.note(region, span, writes=True)
         region.write(span, values[place].reshape(span.shape))

@@ -38,6 +38,11 @@ class Npu:
         return _WEIGHT_STREAMS[self.family][self.macs]
 
     @property
+    def transfers_under_way(self) -> int:
+        """How many its DMA takes on before the first has to finish."""
+        return {"U55": 1, "U65": 2, "U85": 4}[self.family]
+
+    @property
     def internal_bytes(self) -> int:
         """The memory inside the NPU that DMA can write. Its end holds the lookup tables."""
         return TABLE_BYTES if self.is_u85 else {32: 16, 64: 16, 128: 24}.get(self.macs, 48) * _BANK_BYTES

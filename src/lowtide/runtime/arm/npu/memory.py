@@ -46,6 +46,10 @@ class Region:
     def blank(cls, name: str, size: int) -> Region:
         return cls(name, np.zeros(size, BYTE), np.zeros(size, BYTE))
 
+    @classmethod
+    def filled(cls, name: str, data: bytes | memoryview) -> Region:
+        return cls(name, np.frombuffer(data, BYTE).copy(), np.full(len(data), 0xFF, BYTE))
+
     def _view(self, array: np.ndarray, span: Span, dtype: np.dtype | str) -> np.ndarray:
         start, end = span.bounds
         if start < 0 or end > len(array) or min(span.shape) < 0:
@@ -57,23 +61,26 @@ class Region:
         assert self.written is not None
         return self._view(self.written, span, f"i{span.dtype.itemsize}")
 
+    def view(self, span: Span) -> np.ndarray:
+        return self._view(self.data, span, span.dtype)
+
     def read(self, span: Span) -> np.ndarray:
         """A view, which later writes change."""
         if self.written is not None and not (self._marks(span) == -1).all():
             raise StreamError(
                 "it reads bytes between {} and {} of the {} that nothing wrote".format(*span.bounds, self.name)
             )
-        return self._view(self.data, span, span.dtype)
+        return self.view(span)
 
     def write(self, span: Span, values: np.ndarray) -> None:
         self._marks(span)[...] = -1
-        self._view(self.data, span, span.dtype)[...] = values
+        self.view(span)[...] = values
 
     def copy(self, span: Span, source: Region, source_span: Span) -> None:
         """Unwritten bytes, such as the padding of a tensor, may be copied. Their copies count as unwritten too."""
-        values = source._view(source.data, source_span, span.dtype)
+        values = source.view(source_span)
         self._marks(span)[...] = -1 if source.written is None else source._marks(source_span)
-        self._view(self.data, span, span.dtype)[...] = values
+        self.view(span)[...] = values
 
     def forget(self) -> None:
         self._marks(Span.of_bytes(0, len(self.data)))[...] = 0

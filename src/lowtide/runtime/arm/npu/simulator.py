@@ -23,9 +23,6 @@ _UNITS: dict[str, Callable[[State], None]] = {
     "pool": pool,
     "elementwise": elementwise,
     "resize": resize,
-    "dma": transfer,
-    "dma_wait": lambda state: None,
-    "kernel_wait": lambda state: None,
 }
 
 
@@ -44,7 +41,20 @@ class Simulator:
         for offset, settings in self._steps:
             state.update(settings)
             try:
-                _UNITS[state[OPERATION]](state)
+                _execute(state)
             except StreamError as error:
                 place = f"the {state[OPERATION]} command at {offset:#x}"
                 raise StreamError(f"the Ethos-U simulator stopped at {place}: {error}") from None
+
+
+def _execute(state: State) -> None:
+    match operation := state[OPERATION]:
+        case "dma_wait" | "kernel_wait":
+            state.hazards.wait(operation == "dma_wait", state["pending"])
+        case "dma":
+            transfer(state)
+            state.hazards.end_transfer()
+        case _:
+            _UNITS[operation](state)
+            if state["ofm.storage"] != "chain":
+                state.hazards.end_operation()

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.runtime.arm.npu.faults import StreamError, require
 from lowtide.runtime.arm.npu.hardware import Npu
+from lowtide.runtime.arm.npu.hazards import Hazards
 from lowtide.runtime.arm.npu.memory import Region, Span
 
 
@@ -20,6 +21,7 @@ class State(dict[str, Any]):
         self.decoded = decoded  # weights, which outlast the run
         self.internal = Region.blank("NPU's own memory", npu.internal_bytes)
         self.chained: dict[int, np.ndarray] = {}  # results that a U85 hands from one operation to the next
+        self.hazards = Hazards(npu)
         self.accumulators: np.ndarray | None = None
 
     def __missing__(self, name: str) -> NoReturn:
@@ -30,10 +32,18 @@ class State(dict[str, Any]):
         require(number < len(self.regions), f"{name} is in region {number}, which the runtime does not provide")
         return self.regions[number]
 
+    def read(self, region: Region, span: Span) -> np.ndarray:
+        self.hazards.note(region, span)
+        return region.read(span)
+
     def stream(self, name: str, number: int) -> bytes:
         """One of the streams of weights, or of scales."""
         length = self[f"{name}{number}.length"]
-        return self.region(name).read(Span.of_bytes(self[f"{name}{number}.base"], length)).tobytes() if length else b""
+        return (
+            self.read(self.region(name), Span.of_bytes(self[f"{name}{number}.base"], length)).tobytes()
+            if length
+            else b""
+        )
 
     @property
     def output_shape(self) -> tuple[int, int, int]:

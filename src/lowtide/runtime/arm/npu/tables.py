@@ -30,7 +30,7 @@ def look_up(state: State, values: np.ndarray, index_size: int, result_size: int)
     require(fits(values, 8 * index_size), "an index is outside its table")
     length = _SMALL_ENTRIES * result_size if index_size == 1 else TABLE_BYTES
     offset = state["table.number"] * (length if state.npu.is_u85 else _SMALL_ENTRIES)
-    table = state.internal.read(Span.of_bytes(state.npu.internal_bytes - TABLE_BYTES + offset, length))
+    table = state.read(state.internal, Span.of_bytes(state.npu.internal_bytes - TABLE_BYTES + offset, length))
     positions = values + (1 << (8 * index_size - 1))
     if index_size == 1:
         return table.view(f"<i{result_size}")[positions]
