@@ -63,9 +63,10 @@ def _cases(suite: str, seeds: range, size: int) -> dict[str, Callable[[], Built]
     return {name: partial(_imported, partial(networks.network, name, 1, name != "audio" and size)) for name in names}
 
 
-def _compare(name: str, built: Built, setting: npu.Setting) -> str:
+def _compare(name: str, built: Built, setting: npu.Setting, seed: int) -> str:
     try:
-        calls = list(npu.calls(npu.quantized(*built, setting), built[1], setting))
+        graph = npu.quantized(*built, setting)
+        calls = list(npu.calls(npu.jostled(graph, seed) if seed % 3 == 1 else graph, built[1], setting))
         problems = [problem for call in calls for problem in call.differences()]
     except (UnsupportedError, CalibrationError):
         calls, problems = [], []
@@ -99,7 +100,9 @@ def main(
                 every = npu.settings(kind)
                 chosen = itertools.islice(itertools.cycle(every), number * settings % len(every), None)
                 for setting in itertools.islice(chosen, min(settings, len(every))):
-                    counts.setdefault((suite, kind), Counter())[_compare(name, built, setting)] += 1
+                    counts.setdefault((suite, kind), Counter())[
+                        _compare(name, built, setting, number if suite == "generated" else 0)
+                    ] += 1
     print(f"| Suite | NPU | {' | '.join(map(str.capitalize, _OUTCOMES))} |\n|---|---|--:|--:|--:|")
     for (suite, kind), found in counts.items():
         print(f"| {Path(suite).name} | {kind.upper()} | {' | '.join(f'{found[key]:,}' for key in _OUTCOMES)} |")

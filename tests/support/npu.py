@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
@@ -10,17 +10,21 @@ import numpy as np
 
 from lowtide import compiler
 from lowtide.errors import VendorError
-from lowtide.ir import Graph, TensorType
+from lowtide.ir import Graph, Quant, build
 from lowtide.ir.evaluate import evaluate
+from lowtide.ir.rewrite import transform
+from lowtide.ir.types import INT8, INT16
 from lowtide.quantize import Quantization
 from lowtide.runtime.arm import ethos_u
 from lowtide.runtime.arm.tosa import open_tosa
 from lowtide.runtime.delegate import Delegate
 from lowtide.targets import get_target
+from lowtide.targets.ethos_u.check import as_delegate
 from lowtide.targets.placement import place
 
 MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
 MEMORY_MODES = ("Sram_Only", "Shared_Sram", "Dedicated_Sram_384KB")
+ANY_ACCURACY = Quantization(rounding="nearest", repair=False, min_snr=None)
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,23 @@ class Call:
 
 
 def quantized(graph, inputs, setting):
-    options = Quantization(rounding="nearest", repair=False, min_snr=None)
-    return compiler.quantize_model(graph, setting.open(), setting.precision, [tuple(inputs)], options)[0]
+    return compiler.quantize_model(graph, setting.open(), setting.precision, [tuple(inputs)], ANY_ACCURACY)[0]
+
+
+def jostled(graph, seed):
+    """A quantized graph with changes of scale and width between its operations, as repairs and PT2E leave them."""
+    random = Random(seed)
+
+    def rebuild(node, inputs):
+        node = node.with_inputs(inputs)
+        if not node.inputs or not node.quant or node.dtype.itemsize > 2 or random.random() < 0.6:
+            return node
+        if random.random() < 0.3:
+            wide = Quant(INT16, (node.quant.scale / (100 if node.dtype == INT8 else 1.1),))
+            return build.quantize(build.quantize(node, wide), node.quant)
+        return build.quantize(node, replace(node.quant, scales=(node.quant.scale * random.choice([0.5, 0.9, 1.3]),)))
+
+    return transform(graph, rebuild)
 
 
 def calls(graph, inputs, setting):
@@ -81,12 +100,10 @@ def calls(graph, inputs, setting):
         placement = place(graph, target)
         for part in (part for part in placement.partitions if part.delegated):
             payload = target.emit(part.graph, 0)
-            sides = (part.graph.inputs, part.graph.outputs)
-            types = (tuple(TensorType(node.type.sizes, node.dtype) for node in nodes) for nodes in sides)
             sample = [np.ascontiguousarray(x) for x in evaluate(Graph(placement.graph.inputs, part.reads), inputs)]
             noise = [_noise(x) if node.quant else x for x, node in zip(sample, part.reads, strict=True)]
             fast_bytes = payload.estimates["sram_bytes"] if setting.memory_mode.startswith("Dedicated") else 0
-            delegate = Delegate(payload.backend, payload.data, {}, *types)
+            delegate = as_delegate(payload, part.graph)
             yield Call(delegate, Path(folder, "partition0.tosa").read_bytes(), fast_bytes, [sample, noise])
 
 

@@ -11,7 +11,7 @@ from lowtide.formats.vela import write_stream
 from lowtide.ir import Graph
 from lowtide.runtime.arm.ethos_u import SIMULATED
 from lowtide.targets.base import Payload, Target
-from lowtide.targets.ethos_u import limits, vela
+from lowtide.targets.ethos_u import check, limits, vela
 from lowtide.targets.ethos_u.convolutions import prepare_convolutions, space_to_depth, subsample_convolution
 from lowtide.targets.ethos_u.sums import arrange_sums
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
@@ -65,4 +65,6 @@ def _payload(settings: vela.Settings, verbose: bool, tosa: bytearray, graph: Gra
     except FormatError as error:
         raise VendorError(f"Vela's output is unusable: {error}") from error
     specs = {key: getattr(settings, key).encode() for key in ("accelerator_config", "system_config", "memory_mode")}
-    return Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates)
+    payload = Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates)
+    check.require_faithful(payload, bytes(tosa), graph)
+    return payload

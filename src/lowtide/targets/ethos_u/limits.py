@@ -35,16 +35,24 @@ def _resizes(tensor: Tensor) -> bool:
     return min(x.shape[1:3]) > 1 and any(np.array_equal(np.asarray(scale), [2 * f, 2, 2 * f, 2]) for f in factors)
 
 
+def _geometry_refusals(tensor: Tensor) -> Iterator[Refusal]:
+    # For an Ethos-U85 Vela takes a longer stride, but a depthwise convolution then reads its first channels only.
+    if (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
+        yield Refusal(f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller one")
+    # Past these, Vela crashes or takes all of the machine's memory.
+    _, height, width, _ = tensor.inputs[0].shape
+    if height > MAX_AXIS or (width > MAX_AXIS and max(tensor.attributes["dilation"]) > 1):
+        limit = f"a convolution's input has at most {MAX_AXIS} rows, and as many columns if it is dilated"
+        yield Refusal(f"{limit}, and this one is {height}x{width}", "split the input")
+
+
 def _shared_refusals(tensor: Tensor) -> Iterator[Refusal]:
     if kernel_of(tensor) and tensor.inputs[1].data is None:
         yield Refusal("a convolution's weights are constants", "make them a parameter of the model")
     if tensor.operator == "CONV2D" and (channels := tensor.inputs[0].shape[3]) > MAX_AXIS:
         yield Refusal(f"a layer has at most {MAX_AXIS} inputs, and this one has {channels}", "pool before it")
-    if tensor.operator in ("CONV2D", "DEPTHWISE_CONV2D") and (stride := max(tensor.attributes["stride"])) > MAX_STRIDE:
-        # For an Ethos-U85 Vela takes a longer one, but a depthwise one then reads its first channels over and over.
-        yield Refusal(f"a convolution's stride is at most {MAX_STRIDE}, and this one is {stride}", "use a smaller one")
-    if max(tensor.attributes.get("dilation", [1])) > 1 and (length := max(tensor.inputs[0].shape[1:3])) > MAX_AXIS:
-        yield Refusal(f"a dilated convolution is over at most {MAX_AXIS} cells, and this one {length}", "split it")
+    if tensor.operator in ("CONV2D", "DEPTHWISE_CONV2D"):
+        yield from _geometry_refusals(tensor)
     if tensor.operator == "CONV3D":
         yield Refusal("a convolution has 2 spatial axes, and this one has 3", "convolve frame by frame")
     if tensor.operator == "RESIZE" and not _resizes(tensor):

@@ -1,139 +1,99 @@
-"""Valid TOSA that Vela 5.2 compiles to wrong commands without a word, and forms of it that Vela gets right.
-
-Vela moves a slice into the operator that reads it, and the copies of a concatenation or a pad into the operators that
-write its parts. Some of its later steps lose these offsets. A *fence* is an operator that changes no value, and takes
-the offset in their place.
-"""
+"""Valid TOSA that Vela 5.2 compiles to wrong commands without a word, and forms of it that Vela gets right."""
 
 from __future__ import annotations
 
+import functools
 import math
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lowtide.ir.types import BOOL, INT32
+from lowtide.ir.types import INT32
+from lowtide.targets.ethos_u.fences import behind, fence, fenced, with_inputs
 from lowtide.targets.tosa.support import kernel_of
-from lowtide.targets.tosa.tensors import Tensor, apply, elementwise, reshape, shape_constant
+from lowtide.targets.tosa.tensors import INT48, Tensor, apply, constant, reshape, shape_constant
 
-_MAX_DILATION = 2  # of the NPU itself
-_MAX_PAD = 127
-_NPU_RANK = 4
-_REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
-_ABSORBED = ("RESHAPE", "RESCALE")
+Workaround = Callable[[Tensor], Tensor]
+
+# What the NPU's registers hold.
+_MAX_DILATION, _MAX_PAD, _NPU_RANK = 2, 127, 4
+
 _WINDOWS = ("CONV2D", "DEPTHWISE_CONV2D", "AVG_POOL2D", "MAX_POOL2D")
+_REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
 _JOINS = ("CONCAT", "PAD")
+_ABSORBED = ("RESHAPE", "RESCALE")  # by a neighbour, where Vela can
 _ABSORB_A_RESCALE = ("CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "REDUCE_SUM")
-_LEAVE_NO_TENSOR = ("RESHAPE", "RESCALE", "CLAMP", "TABLE")  # or may not, once Vela has fused them
-
-_fences: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # so that readers share one
 
 
-def for_u85(tensor: Tensor) -> Tensor:
-    return _allot_whole_bricks(_for_every_npu(tensor), ("REDUCE_MAX", "REDUCE_MIN", "ARGMAX"))
+def _reaches_input(tensor: Tensor, axis: int) -> bool:
+    """Whether each of a convolution's windows has a cell that is not padding."""
+    pad, stride, dilation = (tensor.attributes[name] for name in ("pad", "stride", "dilation"))
+    starts = np.arange(tensor.shape[axis + 1]) * stride[axis] - pad[2 * axis]
+    skipped = np.maximum(-(starts // dilation[axis]), 0)
+    firsts = starts + skipped * dilation[axis]
+    return bool(np.all((skipped < kernel_of(tensor)[axis]) & (firsts < tensor.inputs[0].shape[axis + 1])))
 
 
-def for_u55(tensor: Tensor) -> Tensor:
-    tensor = _keep_offsets_from_rescales(_for_every_npu(tensor))
-    return _allot_whole_bricks(_broadcast_first_operand(tensor), ("REDUCE_MAX",))
-
-
-def _for_every_npu(tensor: Tensor) -> Tensor:
-    return _keep_offsets_from_reductions(_keep_padding(_give_each_window_input(tensor)))
-
-
-def _with_inputs(tensor: Tensor, *inputs: Tensor, shape: Sequence[int] | None = None, **changes: Any) -> Tensor:
-    """The same operator, with its first inputs replaced."""
-    inputs += tensor.inputs[len(inputs) :]
-    return apply(
-        tensor.operator, *inputs, shape=shape or tensor.shape, dtype=tensor.dtype, **tensor.attributes | changes
-    )
-
-
-def _fencing(tensor: Tensor, is_chosen: Callable[[Tensor], bool]) -> Tensor:
-    inputs = tuple(_fence(x) if is_chosen(x) else x for x in tensor.inputs)
-    return tensor if inputs == tensor.inputs else _with_inputs(tensor, *inputs)
-
-
-def _behind(x: Tensor, passed: Collection[str] = ("RESHAPE",)) -> Tensor:
-    return _behind(x.inputs[0], passed) if x.operator in passed else x
-
-
-def _fence(x: Tensor) -> Tensor:
-    if x.dtype == INT32:
-        fence = elementwise("ADD", x, 0)
-    elif x.dtype == BOOL:
-        fence = elementwise("LOGICAL_OR", x, False)
+def _pad_in_memory(tensor: Tensor) -> Tensor:
+    """Vela keeps only the low bits of a long padding, and cannot state a part of a convolution that sees no input."""
+    if kernel_of(tensor):
+        value, is_whole = tensor.inputs[3], _reaches_input(tensor, 0) and _reaches_input(tensor, 1)
+    elif tensor.operator == "MAX_POOL2D":
+        value, is_whole = constant(np.iinfo(tensor.dtype).min, tensor.dtype), True
     else:
-        low, high = (
-            list(np.array(bound, x.dtype).tobytes()) for bound in (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-        )
-        fence = apply("CLAMP", x, min_val=low, max_val=high)
-    return _fences.setdefault(x.serial, fence)
+        return tensor
+    x, pad = tensor.inputs[0], tensor.attributes["pad"]
+    if is_whole and max(pad) <= _MAX_PAD:
+        return tensor
+    shape = (x.shape[0], x.shape[1] + sum(pad[:2]), x.shape[2] + sum(pad[2:]), x.shape[3])
+    padded = apply("PAD", fence(x), shape_constant([0, 0, *pad, 0, 0]), value, shape=shape)
+    return with_inputs(tensor, fence(padded), pad=[0] * 4)
 
 
 def _keep_padding(tensor: Tensor) -> Tensor:
-    """Vela holds the padding before an axis as a negative offset, which that of a slice displaces.
+    """While it splits an operator, Vela holds the padding before an axis as an offset, which a slice's displaces.
 
     It also turns a pad into a convolution's own padding, and a wide dilation into several offsets.
     """
     if tensor.operator in _WINDOWS:
-        needs_offsets = (
-            any(tensor.attributes["pad"][::2]) or max(tensor.attributes.get("dilation", [1])) > _MAX_DILATION
-        )
+        is_spread = max(tensor.attributes.get("dilation", [1])) > _MAX_DILATION
+        has_offsets = is_spread or any(tensor.attributes["pad"][::2])
     else:
-        needs_offsets = tensor.operator == "PAD" and tensor.rank == _NPU_RANK
-    if needs_offsets and _behind(tensor.inputs[0]).operator == "SLICE":
-        return _with_inputs(tensor, _fence(tensor.inputs[0]))
-    return tensor
+        has_offsets = tensor.operator == "PAD" and tensor.rank == _NPU_RANK
+    return fenced(tensor, lambda x: behind(x).operator == "SLICE") if has_offsets else tensor
 
 
-def _give_each_window_input(tensor: Tensor) -> Tensor:
-    """Vela splits a convolution by dilation and by rows, and cannot state a part whose windows see only padding."""
-    if not (kernel := kernel_of(tensor)):
-        return tensor
-    x, zero = tensor.inputs[0], tensor.inputs[3]
-    pad, stride, dilation = (tensor.attributes[name] for name in ("pad", "stride", "dilation"))
-
-    def reaches_input(axis: int) -> bool:
-        starts = np.arange(tensor.shape[axis + 1]) * stride[axis] - pad[2 * axis]
-        skipped = np.maximum(-(starts // dilation[axis]), 0)  # cells before the first one that is past the padding
-        return bool(np.all((skipped < kernel[axis]) & (starts + skipped * dilation[axis] < x.shape[axis + 1])))
-
-    if reaches_input(0) and reaches_input(1) and max(pad) <= _MAX_PAD:
-        return tensor
-    shape = (x.shape[0], x.shape[1] + sum(pad[:2]), x.shape[2] + sum(pad[2:]), x.shape[3])
-    padded = apply("PAD", _fence(x), shape_constant([0, 0, *pad, 0, 0]), zero, shape=shape)
-    return _with_inputs(tensor, _fence(padded), pad=[0] * 4)
+def _with_fenced_slice(x: Tensor) -> Tensor:
+    return fence(x) if x.operator == "SLICE" else with_inputs(x, _with_fenced_slice(x.inputs[0]))
 
 
 def _keep_offsets_from_reductions(tensor: Tensor) -> Tensor:
     """Vela reshapes a reduction to three axes, and drops both of its offsets."""
-    if tensor.operator in _REDUCTIONS and _behind(tensor.inputs[0], _ABSORBED).operator == "SLICE":
-        return _with_inputs(tensor, _with_fenced_slice(tensor.inputs[0]))
+    if tensor.operator in _REDUCTIONS and behind(tensor.inputs[0], _ABSORBED).operator == "SLICE":
+        return _with_fenced_slice(tensor)
     if tensor.operator in _JOINS:
-        return _fencing(tensor, lambda x: _behind(x, _ABSORBED).operator in _REDUCTIONS)
+        return fenced(tensor, lambda x: behind(x, _ABSORBED).operator in _REDUCTIONS)
     return tensor
 
 
-def _with_fenced_slice(x: Tensor) -> Tensor:
-    return _fence(x) if x.operator == "SLICE" else _with_inputs(x, _with_fenced_slice(x.inputs[0]))
+def _keep_offset_between_joins(tensor: Tensor) -> Tensor:
+    """Vela gives each part of a join its own copy of a rescale that follows, and the part's offset replaces its own."""
+    if tensor.operator not in _JOINS:
+        return tensor
+    return fenced(tensor, lambda x: behind(x).operator == "RESCALE" and behind(x, _ABSORBED).operator in _JOINS)
 
 
 def _becomes_product(x: Tensor) -> bool:
-    if x.operator != "RESCALE":
-        return False
-    return INT32 in (x.dtype, x.inputs[0].dtype) and x.inputs[0].operator not in _ABSORB_A_RESCALE
+    is_wide = x.operator == "RESCALE" and INT32 in (x.dtype, x.inputs[0].dtype)
+    return is_wide and x.inputs[0].operator not in _ABSORB_A_RESCALE
 
 
 def _keep_offsets_from_rescales(tensor: Tensor) -> Tensor:
     """On a U55, a rescale from or to 32 bits that nothing absorbs becomes a product, which has neither offset."""
-    if _becomes_product(tensor) and _behind(tensor.inputs[0]).operator in ("SLICE", *_JOINS):
-        return _with_inputs(tensor, _fence(tensor.inputs[0]))
+    if _becomes_product(tensor):
+        return fenced(tensor, lambda x: behind(x).operator in ("SLICE", *_JOINS))
     if tensor.operator in ("SLICE", *_JOINS):
-        return _fencing(tensor, lambda x: _becomes_product(_behind(x)))
+        return fenced(tensor, lambda x: _becomes_product(behind(x)))
     return tensor
 
 
@@ -145,17 +105,29 @@ def _broadcast_first_operand(tensor: Tensor) -> Tensor:
     if a.shape != (1,) * tensor.rank or b.shape != tensor.shape or b.size == 1:
         return tensor
     shape = (math.prod(b.shape[: 1 - _NPU_RANK]), *b.shape[1 - _NPU_RANK :])
-    return reshape(_with_inputs(tensor, reshape(a, (1,) * _NPU_RANK), reshape(b, shape), shape=shape), tensor.shape)
+    return reshape(with_inputs(tensor, reshape(a, (1,) * _NPU_RANK), reshape(b, shape), shape=shape), tensor.shape)
+
+
+def _is_unscaled_sum(x: Tensor) -> bool:
+    if x.operator != "RESCALE" or x.inputs[0].dtype != INT48:
+        return False
+    multipliers, shifts = (np.asarray(operand.data, np.int64) for operand in x.inputs[1:3])
+    return np.array_equal(multipliers, 1 << shifts)
+
+
+def _keep_scales_short(tensor: Tensor) -> Tensor:
+    """A U85 scales 48-bit sums by 15 bits. Where that scale is 1, Vela puts the 31 bits of the next rescale there."""
+    return fenced(tensor, lambda x: _is_unscaled_sum(behind(x))) if tensor.operator == "RESCALE" else tensor
 
 
 def _writers(x: Tensor) -> Iterator[Tensor]:
-    """The operators, one of which writes the memory of `x`."""
+    """The operators, one of which writes the memory of `x` once Vela has fused the others."""
     yield x
-    if x.operator in _LEAVE_NO_TENSOR:
+    if x.operator in (*_ABSORBED, "CLAMP", "TABLE"):
         yield from _writers(x.inputs[0])
 
 
-def _allot_whole_bricks(tensor: Tensor, searches: tuple[str, ...]) -> Tensor:
+def _allot_whole_bricks(searches: tuple[str, ...], tensor: Tensor) -> Tensor:
     """Vela searches along the width of a 3-d view. If the input's writer has that view too, channels are padded to 16.
 
     The memory is still allotted for the shape that TOSA states, so that shape must be the view.
@@ -164,8 +136,24 @@ def _allot_whole_bricks(tensor: Tensor, searches: tuple[str, ...]) -> Tensor:
         return tensor
     (x,), axis = tensor.inputs, tensor.attributes["axis"]
     before, _, after = view = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    may_share = any((1, *y.shape)[-2:] == view[1:] or y.operator.startswith("REDUCE") for y in _writers(x))
+    may_share = any((1, *y.shape)[-2:] == view[1:] or y.operator in _REDUCTIONS for y in _writers(x))
     if x.shape[-1] == after or not may_share:
         return tensor
     shape = (before, after) if tensor.operator == "ARGMAX" else (before, 1, after)
-    return reshape(_with_inputs(tensor, reshape(x, view), shape=shape, axis=1), tensor.shape)
+    return reshape(with_inputs(tensor, reshape(x, view), shape=shape, axis=1), tensor.shape)
+
+
+def _in_turn(*workarounds: Workaround) -> Workaround:
+    return lambda tensor: functools.reduce(lambda latest, workaround: workaround(latest), workarounds, tensor)
+
+
+_SHARED = (_pad_in_memory, _keep_padding, _keep_offsets_from_reductions, _keep_offset_between_joins)
+for_u55 = _in_turn(
+    *_SHARED,
+    _keep_offsets_from_rescales,
+    _broadcast_first_operand,
+    functools.partial(_allot_whole_bricks, ("REDUCE_MAX",)),  # its argmax is a pool of Vela's own making
+)
+for_u85 = _in_turn(
+    *_SHARED, _keep_scales_short, functools.partial(_allot_whole_bricks, ("REDUCE_MAX", "REDUCE_MIN", "ARGMAX"))
+)

@@ -1,0 +1,146 @@
+"""Vela's commands on the simulator, against the TOSA that they were made from."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import npu
+from support.arm import U55, U85
+from support.random_layers import random_layers
+
+from lowtide.errors import InputError, VendorError
+from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
+from lowtide.ir.types import INT8, INT16, INT32
+from lowtide.runtime.arm import ethos_u
+from lowtide.targets.ethos_u import limits
+
+
+def assert_faithful(graph, inputs, setting):
+    calls = list(npu.calls(graph, inputs, setting))
+    assert calls and not [problem for call in calls for problem in call.differences()], setting
+
+
+@pytest.mark.parametrize("family", npu.MACS)
+def test_random_layers_give_the_integers_of_the_reference_model(family):
+    for seed, setting in enumerate(npu.settings(family)[:16]):
+        graph, inputs = random_layers(seed)
+        assert_faithful(npu.jostled(npu.quantized(graph, inputs, setting), seed), inputs, setting)
+
+
+def convolved(x, window, outputs=4, groups=1, scale=0.1):
+    values = np.random.default_rng(0).integers(-2, 3, (outputs, x.shape[1] // groups, window.size, window.size))
+    kernel = build.constant(values, quant=Quant(INT8, (scale,)))
+    return Node(ops.Conv((window, window), groups), [x, kernel], x.quant)
+
+
+def rescaled(x, factor=0.7):
+    return build.quantize(x, replace(x.quant, scales=(x.quant.scale * factor,)))
+
+
+def joined(x, y, axis):
+    return build.concat([x, y], axis, x.quant)
+
+
+def normalized(x):
+    return Node(ops.Normalize((x.rank - 1,), 1e-5), [x], x.quant)
+
+
+def second_half(x, axis):
+    return build.slice_axis(x, axis, x.shape[axis] // 2, x.shape[axis] // 2)
+
+
+def row_maxima(x):
+    return build.reduce("max", x, [x.rank - 1], x.quant)
+
+
+# Vela 5.2 compiles each of these wrongly as it stands: the target, the input, and the graph.
+FAULTS = {
+    "padding after a slice": (
+        U55,
+        INT8,
+        (2, 4, 8, 8),
+        lambda x: convolved(second_half(convolved(x, Sliding(1)), 2), Sliding(3, pad=(1, 1))),
+    ),
+    "windows in padding": (U85, INT8, (1, 4, 2, 4), lambda x: convolved(x, Sliding(2, dilation=3, pad=(1, 2)))),
+    "long padding": (
+        U85,
+        INT8,
+        (1, 2, 1, 300),
+        lambda x: build.pool("max", x, {3: Sliding(290, pad=(145, 145))}, quant=x.quant),
+    ),
+    "reduction of a slice": (U85, INT16, (2, 4, 6, 3), lambda x: row_maxima(second_half(x, 2))),
+    "pad of a reduction": (U55, INT16, (1, 8, 18, 23), lambda x: build.pad(row_maxima(x), {2: (2, 1)})),
+    "rescale between joins": (U85, INT8, (2, 5, 3), lambda x: build.pad(rescaled(joined(x, x, 0)), {2: (2, 1)})),
+    "32-bit rescale into a join": (U55, INT8, (4, 32), lambda x: joined(x, normalized(x), 0)),
+    "32-bit rescale of a slice": (
+        U55,
+        INT8,
+        (4, 32),
+        lambda x: build.binary("add", second_half(x, 0), build.slice_axis(x, 0, 0, 2), x.quant),
+    ),
+    "number before five axes": (U55, INT8, (2, 3, 4, 5, 2), normalized),
+    "search in bricks": (
+        U85,
+        INT16,
+        (2, 1, 44, 14),
+        lambda x: Node(ops.ArgReduce("max", 3), [convolved(x, Sliding(3), 1)]),
+    ),
+    "scale of 48-bit sums": (U85, INT16, (1, 4, 5, 5), lambda x: rescaled(convolved(x, Sliding(1), scale=1.0))),
+}
+
+
+def quantized_case(dtype, shape, function):
+    quant = Quant(INT8, (0.03,), 5) if dtype == INT8 else Quant(INT16, (1e-4,))
+    x = build.placeholder("x", TensorType(shape, dtype, quant))
+    return Graph((x,), (function(x),)), [quant.quantize(np.random.default_rng(0).normal(size=shape))]
+
+
+def setting_for(target, dtype):
+    return npu.Setting(
+        target, "Shared_Sram" if target == U55 else "Dedicated_Sram_384KB", "int8" if dtype == INT8 else "a16w8"
+    )
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_in_vela_is_avoided_and_would_be_refused(name, monkeypatch):
+    target, dtype, shape, function = FAULTS[name]
+    case = (*quantized_case(dtype, shape, function), setting_for(target, dtype))
+    assert_faithful(*case)
+    monkeypatch.setattr(limits, "U55", replace(limits.U55, tune=lambda tensor: tensor))
+    monkeypatch.setattr(limits, "U85", replace(limits.U85, tune=limits.quick_transpose))
+    with pytest.raises(VendorError, match="Vela's commands are faulty"):
+        assert_faithful(*case)
+
+
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((1, 130, 5, 5), lambda x: convolved(x, Sliding(1, 4), 130, 130)),
+        (
+            (2, 2, 20, 20),
+            lambda x: build.pool("average", x, dict.fromkeys((2, 3), Sliding(13, pad=(6, 6))), quant=x.quant),
+        ),
+    ],
+    ids=["depthwise stride", "padded average"],
+)
+def test_what_vela_gets_wrong_for_a_u85_alone_is_rewritten(shape, function):
+    assert_faithful(*quantized_case(INT16, shape, function), setting_for("ethos-u85-128", INT16))
+
+
+@pytest.mark.parametrize("target", ["ethos-u55-32", "ethos-u55-256", "ethos-u65-512", U85])
+def test_a_16_bit_table_is_exact_for_every_input(target):
+    graph, _ = quantized_case(INT16, (256, 256), lambda x: build.unary("sqrt", x, quant=x.quant))
+    every_input = np.arange(-(1 << 15), 1 << 15, dtype=INT16).reshape(256, 256)
+    assert_faithful(graph, [every_input], npu.Setting(target, "Shared_Sram", "a16w8"))
+
+
+def test_an_index_out_of_range_is_an_input_error():
+    graph, inputs = quantized_case(INT8, (3, 8), rescaled)
+    indices = build.placeholder("indices", TensorType((2,), INT32))
+    graph = Graph((*graph.inputs, indices), (Node(ops.Take(0), [*graph.inputs, indices], graph.inputs[0].quant),))
+    (call,) = npu.calls(graph, [*inputs, np.array([2, 0], INT32)], setting_for(U85, INT8))
+    assert not list(call.differences())
+    with pytest.raises(InputError, match="index 3 is out of range"):
+        ethos_u.open_delegate(call.delegate)(
+            *(np.array([1, 3], INT32) if x.dtype == INT32 else x for x in call.samples[0])
+        )
