@@ -13,6 +13,9 @@ from lowtide.kernels.ssa.values import Index, Offset, SsaValue, type_name
 
 # Rare enough that even the innermost loops behind the branch do not compete for registers.
 _RARELY = f', !prof !{{!"branch_weights", i32 1, i32 {1 << 30}}}'
+_OPAQUE = "llvm.expect.i64"  # it gives its first operand and becomes no instruction, but loop analysis stops at it
+_SHORT_LOOP = 40  # instructions
+_MANY_SUMS = 5
 _MOST_INVERTED = 1 << 24  # a divisor whose reciprocal, in 63 bits, is exact for any index of memory
 
 
@@ -35,7 +38,7 @@ class FunctionBuilder:
         self._known: dict[str, SsaValue] = {}
         self._at_entry: dict[str, SsaValue] = {}
         self._block = "start"
-        self._count = 0
+        self._count = self._loops = 0
 
     def body(self, result: SsaValue | None = None) -> str:
         """The text that follows the function's name."""
@@ -190,6 +193,7 @@ class FunctionBuilder:
     def repeat(self, state: list[SsaValue]) -> Iterator[list[SsaValue]]:
         """Run the body, which may replace entries of `state`, again while the condition that it appends holds."""
         initial, origin, head, after = list(state), self._block, self._name(), self._name()
+        self._loops += 1
         self.statement(f"br label %{head}")
         self._enter(head)
         first_line = len(self._lines)
@@ -219,7 +223,14 @@ class FunctionBuilder:
         carried = [self.integer(start), *state]
         with self.repeat(carried) as again:
             counter, *state[:] = carried
-            yield Offset(counter)
+            first_line, loops, index = len(self._lines), self._loops, self.effect("i64", 0, f"add {counter}, 0")
+            yield Offset(index)
+            is_short, sums = len(self._lines) - first_line <= _SHORT_LOOP, sum(value.lanes > 0 for value in state)
+            if self._loops > loops or not (is_short or sums >= _MANY_SUMS):
+                # LLVM would spend half its time on other ways to count addresses, which gain only in the tightest loops.
+                self._lines[first_line] = (
+                    f"{index.name} = {self._call_text(_OPAQUE, 'i64', [counter, self.integer(0)])}"
+                )
             following = self.pure("i64", 0, f"add nsw {counter}, {step}")
             carried[:] = [following, *state]
             again.append(following < limit)

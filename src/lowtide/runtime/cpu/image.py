@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
@@ -22,12 +23,21 @@ from lowtide.runtime.cpu import cache
 from lowtide.runtime.cpu.memory import allocate
 
 if TYPE_CHECKING:
+    from lowtide.kernels.emit.constants import Constants
     from lowtide.kernels.generate import Generated
 
 ArraySpec = tuple[list[int], str]  # shape and dtype. A dynamic tensor has its largest shape
 
 # Other methods and other loads of a model mostly pack the same weights.
 _weights_in_use: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def _pack(constants: Constants, *, stores: bool) -> tuple[str, np.ndarray]:
+    constants.write(weights := allocate(constants.size))
+    digest = xxhash.xxh3_128_hexdigest(weights.data)
+    if stores and weights.size and not cache.holds(digest):
+        cache.write(digest, weights.data)
+    return digest, weights
 
 
 @dataclass(frozen=True)
@@ -57,18 +67,20 @@ class Image:
 
     @staticmethod
     @delaying_fork()
-    def build(graph: Graph, processor: Processor, threads: int) -> Image:
+    def build(graph: Graph, processor: Processor, threads: int, name: str | None = None) -> Image:
+        """With a `name`, it is also stored in the cache."""
         from lowtide.kernels.generate import generate
 
-        return Image.link(graph, generate(graph, processor, threads), processor)
+        return Image.link(graph, generate(graph, processor, threads), processor, name)
 
     @staticmethod
-    def link(graph: Graph, generated: Generated, processor: Processor) -> Image:
-        code = compile_object(module_text(generated.functions, generated.declarations, RUN_TASK, MEASURE), processor)
-        table, weights = allocate(generated.tables.size), allocate(generated.weights.size)
-        generated.tables.write(table)
-        generated.weights.write(weights)
-        digest = xxhash.xxh3_128_hexdigest(weights.data)
+    def link(graph: Graph, generated: Generated, processor: Processor, name: str | None = None) -> Image:
+        source = module_text(generated.functions, generated.declarations, RUN_TASK, MEASURE)
+        with ThreadPoolExecutor(1) as pool:  # LLVM and NumPy both work without Python's lock
+            packing = pool.submit(_pack, generated.weights, stores=bool(name))
+            code = compile_object(source, processor)
+            digest, weights = packing.result()
+        generated.tables.write(table := allocate(generated.tables.size))
         inputs, outputs = (
             [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, results_of(graph))
         )
@@ -86,12 +98,9 @@ class Image:
             generated.measured_words,
             generated.problems,
         )
+        if name:
+            cache.write(name, b"".join([json.dumps(asdict(description)).encode(), b"\n", code, table.data]))
         return Image(description, code, table, _weights_in_use.setdefault(digest, weights))
-
-    def store(self, name: str) -> None:
-        if self.weights.size and not cache.holds(self.description.weights_digest):
-            cache.write(self.description.weights_digest, self.weights.data)
-        cache.write(name, b"".join([json.dumps(asdict(self.description)).encode(), b"\n", self.code, self.table.data]))
 
     @staticmethod
     def fetch(name: str) -> Image | None:

@@ -30,12 +30,9 @@ _Encoded = bytes | bytearray | memoryview
 
 def _build(graph: Graph, name: str | None, processor: Processor, threads: int) -> Image:
     try:
-        image = Image.build(graph, trusted(processor, graph), threads)
+        return Image.build(graph, trusted(processor, graph), threads, name)
     except MemoryError as error:
         raise out_of_memory("the program's code and packed weights") from error
-    if name:
-        image.store(name)
-    return image
 
 
 @delaying_fork()
