@@ -85,7 +85,7 @@ class StepCosts:
 
     def plain(self, stage: Stage) -> Option:
         """The stage as a step of its own."""
-        division = divide(stage, self.model, self.threads)
+        division = divide(stage, self.model, self.threads, self.weight_rate)
         busiest = known(division.busiest) / WHOLE
         main = next((name for name in stage.axes if division.parts[name] != 1), None)
         share = _share(is_cut=main is not None, by_channels=main == stage.sliced_by)

@@ -58,7 +58,7 @@ def _dynamic_bands(links: Sequence[Link], option: Option, model: MachineModel, t
 
 def _step(stage: Stage, links: Sequence[Link], option: Option, costs: StepCosts, *, dynamic: bool) -> Step:
     if not option.bands:
-        return plain_step(stage, divide(stage, costs.model, costs.threads).parts, dynamic=dynamic)
+        return plain_step(stage, divide(stage, costs.model, costs.threads, costs.weight_rate).parts, dynamic=dynamic)
     links = links[: option.length]
     is_static = all(isinstance(size, int) for link in links for size in link.stage.output.shape)
     bands = option.bands if is_static else _dynamic_bands(links, option, costs.model, costs.threads)

@@ -113,10 +113,10 @@ def cycles_of(stage: Stage) -> Amount:
     return scaled(stage.cycles, stage.flops if isinstance(stage.flops, Symbolic) else stage.output.size)
 
 
-def divide(stage: Stage, model: MachineModel, threads: int) -> Division:
+def divide(stage: Stage, model: MachineModel, threads: int, weight_rate: float) -> Division:
     if threads == 1:
         return Division(dict.fromkeys(stage.axes, 1), WHOLE)
-    cycles, reading = cycles_of(stage), int(stage.weight_bytes / model.shared_rate)
+    cycles, reading = cycles_of(stage), int(stage.weight_bytes / weight_rate)
     used = if_below(cycles + reading, int(model.least_shared_cycles), 1, threads)
     long_tasks = least(greatest(cycles // int(threads * model.least_task_cycles), 1), _TASKS_PER_THREAD)
     *earlier, chosen = divisions = list(_divisions(stage, used, if_below(1, used, long_tasks, 1)))
