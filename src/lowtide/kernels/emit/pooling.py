@@ -213,8 +213,9 @@ class _PoolEmitter(_PoolLoops):
             source = {**plane, self.channel_axes: channel}
             cells = sorted(set(itertools.chain(*windows)))
             column = self._columns(offset_of(self.x, source), outputs, cells, partial(read, count))
-            for at, window in enumerate(windows):
-                total = lanes.fold_tree([column(cell) for cell in window], self._combine)
+            # No load can move past a store, which would leave a core that runs in order waiting for each.
+            totals = [lanes.fold_tree([column(cell) for cell in window], self._combine) for window in windows]
+            for at, total in enumerate(totals):
                 site = self.channel_site({**source, **self.on_sweeps(outputs), (axis,): tile.output + at}, count)
                 with kernel.when_below(tile.output + at, self.across.outputs, certain=at == 0 or not tile.edge):
                     self._store(site, total, outputs, partial(self._shares_across, tile, at, 1))
