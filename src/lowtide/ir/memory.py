@@ -24,11 +24,11 @@ class Lifetime(NamedTuple):
 
 
 def ceil_div(dividend: _Whole, divisor: _Whole | int) -> _Whole:
-    return -(-dividend // divisor)  # type: ignore[operator, return-value]
+    return -(-dividend // divisor)  # type: ignore[operator]
 
 
 def align(size: _Whole, alignment: _Whole | int) -> _Whole:
-    return ceil_div(size, alignment) * alignment  # type: ignore[operator]
+    return ceil_div(size, alignment) * alignment  # type: ignore[operator, return-value]
 
 
 class _Packer:

@@ -56,6 +56,11 @@ def _margins(node: Node) -> Iterator[tuple[Amount, str]]:
             yield shapes[0][axis] - 1, "has no extreme"
         case ops.Take(axis) | ops.Gather(axis):
             yield _unless_empty(shapes[0][axis] - 1, node.type.size), "would index an empty axis"
+        case ops.ArgSort(axis, count):
+            yield shapes[0][axis] - count, "has too few cells"
+        case ops.RoiAlign():
+            for axis in (0, 2, 3):
+                yield _unless_empty(shapes[0][axis] - 1, node.type.size), "would sample an empty image"
         case ops.Scatter(_, length):
             yield _unless_empty(length - 1, node.inputs[0].type.size), "would index an empty axis"
 
