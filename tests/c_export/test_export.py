@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.c_programs import link_and_run, run_exported
+from support.c_programs import link_and_run, object_of, run_exported
 from support.graphs import Builder, node_by_node, quantized, random_network
 from support.networks import network
 from support.oracle import arrays, assert_results_match, pytorch_results
 
 import lowtide
-from lowtide.c_export.object_file import object_file
 from lowtide.c_export.processors import named_processor
 from lowtide.ir import Graph, TensorType, build
 from lowtide.ir.evaluate import evaluate
@@ -85,7 +84,10 @@ def test_a_network_from_the_command_line(triple, cpu, precision, tmp_path):
     assert_results_match(actual, pytorch_results(model, inputs), 0.1 if triple else 1e-4)
     symbols = subprocess.check_output([f"{triple}-nm" if triple else "nm", "net.o"], cwd=folder, text=True)
     kinds = [line.split()[-2:] for line in symbols.splitlines()]
-    assert [name for kind, name in kinds if kind.isupper() and name not in ("memcpy", "memset")] == ["net_run"]
+    assert [name for kind, name in kinds if kind.isupper() and name not in ("memcpy", "memset")] == [
+        "net_reset",
+        "net_run",
+    ]
     assert not [name for kind, name in kinds if kind in "bB"], "writable state would not be re-entrant"
     subprocess.run(["gcc", "-x", "c", "-std=c99", "-pedantic-errors", "-fsyntax-only", "net.h"], cwd=folder, check=True)
 
@@ -102,7 +104,7 @@ def test_a_network_from_the_command_line(triple, cpu, precision, tmp_path):
 def test_a_short_triple_gives_its_systems_kind_of_object(triple, magic):
     builder = Builder(0)
     graph, _ = builder.finish(builder.same_conv(builder.input(1, 3, 4, 4), 5, 1))
-    assert object_file(graph, "net", named_processor(triple, None))[0].startswith(magic)
+    assert object_of(graph, named_processor(triple, None)).startswith(magic)
 
 
 @pytest.mark.parametrize("processor", [NAMED[0], host_processor()], ids=str)
@@ -124,11 +126,9 @@ def test_a_large_value_stays_in_its_windows(processor, tmp_path):
     np.testing.assert_allclose(run_exported(graph, [x], processor, tmp_path)[0], evaluate(graph, [x])[0], 1e-4, 1e-4)
 
 
-def test_a_dynamic_program_needs_a_shape(tmp_path):
+def test_a_dynamic_program_can_be_fixed(tmp_path):
     model, x = torch.nn.AvgPool1d(2), torch.randn(2, 3, 10)
     file = lowtide.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("n", max=8)},)).to_bytes()
-    with pytest.raises(lowtide.LowtideError, match="--shape"):
-        lowtide.export_c(file, "net", tmp_path)
     lowtide.export_c(file, "net", tmp_path, shapes=[(5, 3, 10)])
     x, output = torch.randn(5, 3, 10), lowtide.load(file).outputs.popitem()[1].with_shape((5, 3, 5))
     assert_results_match(link_and_run(tmp_path, arrays([x]), [output]), pytorch_results(model, (x,)))

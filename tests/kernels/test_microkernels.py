@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import pytest
-from support.c_programs import run_exported
+from support.c_programs import object_of, run_exported
 from support.kernels import assert_kernels_match_oracle, assert_matches_oracle, run_executable
 from support.microkernels import (
     XEON_WITH_AMX,
@@ -19,7 +19,6 @@ from support.microkernels import (
 )
 from support.oracle import assert_results_match
 
-from lowtide.c_export.object_file import object_file
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
@@ -155,4 +154,4 @@ def test_each_kernel_configures_its_tiles_and_releases_them():
 
 def test_exported_code_goes_without_the_matrix_unit():
     graph, without = trial_products()[0], XEON_WITH_AMX.without_matrix_unit()
-    assert object_file(graph, "net", XEON_WITH_AMX) == object_file(graph, "net", without)
+    assert object_of(graph, XEON_WITH_AMX) == object_of(graph, without)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lowtide.c_export.header import header_text
+from lowtide.c_export.interface import Interface, Method
 from lowtide.c_export.object_file import object_file
 from lowtide.kernels.machine.neon import Neon
 
@@ -30,25 +31,34 @@ int main(void) {
 """
 
 
-def link_and_run(folder, inputs, output_types, is_arm=False):
-    """Run `net.o` of a folder. AArch64 code runs under emulation."""
-    sides = (("INPUT", inputs), ("OUTPUT", output_types))
-    sizes = tuple(", ".join(f"NET_{side}{at}_BYTES" for at in range(len(items))) for side, items in sides)
-    (folder / "main.c").write_text(_MAIN % sizes)
+def link(folder, main, is_arm=False):
+    """Gives the command that runs a source with `net.o` of a folder. AArch64 code runs under emulation."""
+    (folder / "main.c").write_text(main)
     compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
     if not all(map(shutil.which, [compiler[0], *["qemu-aarch64"] * is_arm])):
         pytest.skip(f"needs {compiler[0]}" + " and qemu-aarch64" * is_arm)
     strict = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
     subprocess.run([*compiler, *strict, "main.c", "net.o", "-lm", "-o", "main"], cwd=folder, check=True)
-    command = ["qemu-aarch64", "./main"] if is_arm else ["./main"]
+    return ["qemu-aarch64", "./main"] if is_arm else ["./main"]
+
+
+def link_and_run(folder, inputs, output_types, is_arm=False):
+    sides = (("INPUT", inputs), ("OUTPUT", output_types))
+    sizes = tuple(", ".join(f"NET_{side}{at}_BYTES" for at in range(len(items))) for side, items in sides)
+    command = link(folder, _MAIN % sizes, is_arm)
     data = subprocess.check_output(command, cwd=folder, input=b"".join(array.tobytes() for array in inputs))
     ends = np.cumsum([type.nbytes for type in output_types])
     parts = np.split(np.frombuffer(data, np.uint8), ends[:-1])
     return [part.view(type.dtype).reshape(type.sizes) for part, type in zip(parts, output_types, strict=True)]
 
 
+def object_of(graph, processor):
+    return object_file(Interface("net", {"net": Method(graph)}), processor)[0]
+
+
 def run_exported(graph, inputs, processor, folder):
-    code, workspace_bytes = object_file(graph, "net", processor)
+    interface = Interface("net", {"net": Method(graph)})
+    code, workspace_bytes = object_file(interface, processor)
     (folder / "net.o").write_bytes(code)
-    (folder / "net.h").write_text(header_text(graph, "net", processor, workspace_bytes))
+    (folder / "net.h").write_text(header_text(interface, processor, workspace_bytes))
     return link_and_run(folder, inputs, [node.type for node in graph.outputs], isinstance(processor.isa, Neon))

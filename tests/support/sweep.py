@@ -7,9 +7,9 @@ As a program, it compiles some for each processor of an architecture, and names 
 import itertools
 import sys
 
+from support.c_programs import object_of
 from support.graphs import Builder, quantized
 
-from lowtide.c_export.object_file import object_file
 from lowtide.c_export.processors import named_processor
 from lowtide.ir import Sliding, build, ops
 from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, INT16, INT64
@@ -96,7 +96,7 @@ def main(architecture, count, first="0"):
         graphs = {name: graph for graph, _, name in map(swept, itertools.islice(seeds, int(count)))}
         for name, graph in (graphs | {"short remainder": short_remainder()}).items():
             print(processor.cpu, name, flush=True)
-            object_file(graph, "net", processor)
+            object_of(graph, processor)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""The C header. Nothing that a file supplies reaches it but numbers and sanitised labels."""
+"""The C header."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
-from lowtide.ir import Graph, Node, ops
+from lowtide.c_export.interface import Interface, Method, plain_label
+from lowtide.ir import Node
+from lowtide.ir.dims import lower_bound
 from lowtide.kernels.abi import Fault
 from lowtide.kernels.processor import Processor
 
@@ -14,10 +15,13 @@ _TEMPLATE = """\
 #ifndef {upper}_H
 #define {upper}_H
 
-/* The workspace must be aligned to 64 bytes. It needs no initial value and keeps nothing between calls. */
-#define {upper}_WORKSPACE_BYTES {workspace_bytes}
+#include <stdint.h>
 
-/* Tensors are dense and row-major. A quantized one stands for (stored - ZERO_POINT) * SCALE. */
+/* The workspace must be aligned to 64 bytes. {keeps} */
+#define {upper}_WORKSPACE_BYTES {workspace_bytes}
+#define {upper}_THREADS {threads}
+
+/* Tensors are dense and row-major. A quantized one stands for (stored - ZERO_POINT) * SCALE.{bounds} */
 {tensors}
 
 /* After a call: zero, or else the first of the faults below that it met, in which case the outputs mean nothing. */
@@ -28,8 +32,10 @@ _TEMPLATE = """\
 extern "C" {{
 #endif
 
-/* Calls may run at once, each with its own workspace and outputs. An output must not overlap an input. */
-void {name}_run(const void *const *inputs, void *const *outputs, void *workspace);
+/* Gives a workspace the initial state, and readies it for threads. */
+void {name}_reset(void *workspace);
+
+{functions}
 
 #ifdef __cplusplus
 }}
@@ -37,29 +43,59 @@ void {name}_run(const void *const *inputs, void *const *outputs, void *workspace
 
 #endif
 """
+_RUN = """\
+/* Calls may run at once, each with its own workspace and outputs. An output must not overlap an input. */
+void {prefix}_run(const void *const *inputs, {shapes}void *const *outputs, void *workspace);"""
+_RUN_THREAD = """\
+/* {threads} threads call this together, with the same arguments but for the index, from 0 to {last}. */
+void {prefix}_run_thread(const void *const *inputs, {shapes}void *const *outputs, void *workspace, int index);"""
+_MEASURE = """\
+/* Writes the outputs' shapes, and returns the bytes of workspace that suffice. Or returns -1 for unusable shapes. */
+int64_t {prefix}_measure(const int64_t *const *input_shapes, int64_t *const *output_shapes);"""
+_BOUNDS = "\n   A dynamic one has from LEAST_SHAPE up to SHAPE, for which its ELEMENTS and BYTES are given."
 
 
-def _tensor_lines(prefix: str, nodes: Sequence[Node]) -> Iterator[str]:
-    yield f"#define {prefix}S {len(nodes)}"
-    for index, node in enumerate(nodes):
-        label = re.sub(r"[^A-Za-z0-9_]", "_", node.op.label[:60]) + ": " if isinstance(node.op, ops.Input) else ""
-        yield f"/* {label}{node.dtype.name}{list(node.type.sizes)} */"
-        yield f"#define {prefix}{index}_ELEMENTS {node.type.size}"
-        yield f"#define {prefix}{index}_BYTES {node.type.nbytes}"
+def _tensor_lines(prefix: str, tensors: Sequence[tuple[str, Node]]) -> Iterator[str]:
+    yield f"#define {prefix}S {len(tensors)}"
+    for index, (label, node) in enumerate(tensors):
+        values: dict[str, object] = {
+            "NAME": f'"{plain_label(label)}"',
+            "TYPE": f'"{node.dtype.name}"',
+            "RANK": node.rank,
+        }
+        if not node.type.is_static:
+            values["LEAST_SHAPE"] = f"{{{', '.join(str(max(lower_bound(dim), 0)) for dim in node.shape)}}}"
+        if node.rank:
+            values["SHAPE"] = f"{{{', '.join(map(str, node.type.max_sizes))}}}"
+        values |= {"ELEMENTS": node.type.nbytes // node.dtype.itemsize, "BYTES": node.type.nbytes}
         if node.quant and node.quant.axis is None:
-            yield f"#define {prefix}{index}_SCALE {node.quant.scale:.9e}f"
-            yield f"#define {prefix}{index}_ZERO_POINT ({node.quant.zero_point:d})"
+            values |= {"SCALE": f"{node.quant.scale:.9e}f", "ZERO_POINT": f"({node.quant.zero_point:d})"}
+        yield from (f"#define {prefix}{index}_{name} {value}" for name, value in values.items())
 
 
-def header_text(graph: Graph, name: str, processor: Processor, workspace_bytes: int) -> str:
-    upper = name.upper()
-    lines = [*_tensor_lines(f"{upper}_INPUT", graph.inputs), *_tensor_lines(f"{upper}_OUTPUT", graph.outputs)]
-    faults = "\n".join(f"#define {upper}_{fault.name} {fault.value}" for fault in Fault)
+def _functions(prefix: str, method: Method, threads: int) -> Iterator[str]:
+    is_dynamic = bool(method.graph.symbols)
+    shapes = "const int64_t *const *input_shapes, " * is_dynamic
+    for template in (*[_MEASURE] * is_dynamic, _RUN, *[_RUN_THREAD] * (threads > 1)):
+        yield template.format(prefix=prefix, shapes=shapes, threads=threads, last=threads - 1)
+
+
+def header_text(interface: Interface, processor: Processor, workspace_bytes: int) -> str:
+    name, upper, tensors, functions = interface.name, interface.name.upper(), [], []
+    for prefix, method in interface.methods.items():
+        tensors += [*_tensor_lines(f"{prefix.upper()}_INPUT", method.inputs)]
+        tensors += [*_tensor_lines(f"{prefix.upper()}_OUTPUT", method.outputs)]
+        functions += [*_functions(prefix, method, interface.threads)]
+    needs_reset = interface.state or interface.threads > 1
     return _TEMPLATE.format(
         name=name,
         upper=upper,
         processor=processor,
+        keeps=f"Pass it to {name}_reset before the first call." if needs_reset else "It keeps nothing between calls.",
         workspace_bytes=workspace_bytes,
-        tensors="\n".join(lines),
-        faults=faults,
+        threads=interface.threads,
+        bounds=_BOUNDS * any(method.graph.symbols for method in interface.methods.values()),
+        tensors="\n".join(tensors),
+        faults="\n".join(f"#define {upper}_{fault.name} {fault.value}" for fault in Fault),
+        functions="\n\n".join(functions),
     )

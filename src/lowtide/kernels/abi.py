@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from lowtide.ir.memory import align
+
 RUN_TASK = "run_task"
 MEASURE = "measure"
 CALL = "lowtide_call"
 BUFFER_ALIGNMENT = 64
+APART = 128  # bytes that keep two threads' data off each other's cache lines
 
 
 class Region(IntEnum):
@@ -43,6 +46,11 @@ class Measure(IntEnum):
     THREAD_BYTES = 2
     STEPS = 3
 
+    @staticmethod
+    def outputs(steps: int) -> int:
+        """Where their shapes start."""
+        return Measure.STEPS + steps + 2
+
 
 class Job(IntEnum):
     """The 64-bit words of one program's state for one call at a time. Base pointers follow, by region."""
@@ -59,6 +67,10 @@ class Job(IntEnum):
     TIMES = 10  # null, or room for a timespec before each step and after the last
     STATUS = 11
     BASES = 16
+
+
+def counter_row_bytes(steps: int) -> int:
+    return align(8 * steps, APART)
 
 
 class PoolWord(IntEnum):

@@ -6,15 +6,14 @@ after step; then it helps with the others' shares. The caller never waits for a 
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from lowtide.kernels.abi import CALL, Job, PoolWord, Region
+from lowtide.kernels.emit.atomics import atomic, atomic_load, atomic_store, wait_while
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import FunctionBuilder, module_text
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
+EXECUTE = "execute"
 _SPINS_BEFORE_SLEEP = 20_000
-_SPINS_BEFORE_YIELD = 2_000
 
 
 class _Code(FunctionBuilder):
@@ -27,29 +26,6 @@ class _Code(FunctionBuilder):
 
     def pointer_in(self, record: SsaValue, word: Index) -> SsaValue:
         return self.read(self.field(record, word), "ptr")
-
-    def atomic_load(self, pointer: SsaValue, element: str = "i64") -> SsaValue:
-        return self.effect(element, 0, f"load atomic {element}, {pointer} seq_cst, align 8")
-
-    def atomic_store(self, pointer: SsaValue, value: SsaValue) -> None:
-        self.statement(f"store atomic {value}, {pointer} seq_cst, align 8")
-
-    def atomic(self, operation: str, pointer: SsaValue, value: Index) -> SsaValue:
-        return self.effect("i64", 0, f"atomicrmw {operation} {pointer}, {self.integer(value)} seq_cst")
-
-    def pause(self) -> None:
-        self.processor.isa.pause(self)
-
-    def wait_while(self, condition: Callable[[], SsaValue]) -> None:
-        """Spin, and give way once that has gone on for long: the thread awaited may want this core."""
-        with self.when(condition()):
-            spins = [self.integer(0)]
-            with self.repeat(spins) as again:
-                self.pause()
-                with self.when(spins[0] > _SPINS_BEFORE_YIELD):
-                    self.call("sched_yield", result="i32")
-                spins[0] += 1
-                again.append(condition())
 
     def run_task(self, job: SsaValue, task: Index, thread: Index) -> None:
         bases = self.field(job, Job.BASES)
@@ -64,14 +40,15 @@ class _Code(FunctionBuilder):
             self.call("timespec_get", place, self.constant(1, "i32"), result="i32")
 
 
-def _execute(processor: Processor) -> _Code:
-    """Take part in every step of a job, as one of its threads."""
+def execute(processor: Processor, *, is_timed: bool) -> FunctionBuilder:
+    """`void execute(job, int64 thread)` takes part in every step of a job, as one of its threads."""
     code = _Code(processor, "ptr", "i64")
     job, thread = code.parameters
     table, counters = code.pointer_in(job, Job.BASES + Region.STEPS), code.pointer_in(job, Job.COUNTERS)
     threads, row = code.word(job, Job.THREADS).value, code.word(job, Job.COUNTER_ROW).value
     for step in code.loop(0, code.word(table, 0)):
-        code.note_time(job, step, Offset(thread))
+        if is_timed:
+            code.note_time(job, step, Offset(thread))
         first = code.word(table, step + 1)
         count = (code.word(table, step + 2) - first).value
         finished = code.field(counters, Offset(threads * row) + step)
@@ -80,17 +57,17 @@ def _execute(processor: Processor) -> _Code:
             owner = (thread + code.integer(turn)) % threads
             start, end = ((count * share + threads - 1) / threads for share in (owner, owner + 1))
             counter = code.field(counters, Offset(owner * row) + step)
-            with code.when(code.integer(turn).equals(0) | (code.atomic_load(finished) < count)):
+            with code.when(code.integer(turn).equals(0) | (atomic_load(code, finished) < count)):
                 done = [code.integer(0)]
                 with code.repeat(done) as again:
-                    task = start + code.atomic("add", counter, 1)
+                    task = start + atomic(code, "add", counter, 1)
                     with code.when(task < end, done):
                         code.run_task(job, first + Offset(task), Offset(thread))
                         done[0] += 1
                     again.append(task + 1 < end)
                 with code.when(done[0] > 0):
-                    code.atomic("add", finished, Offset(done[0]))
-        code.wait_while(lambda: code.atomic_load(finished) < count)  # noqa: B023
+                    atomic(code, "add", finished, Offset(done[0]))
+        wait_while(code, code.processor.isa, lambda: atomic_load(code, finished) < count)  # noqa: B023
     return code
 
 
@@ -98,33 +75,33 @@ def _worker(processor: Processor) -> _Code:
     code = _Code(processor, "ptr")
     (pool,) = code.parameters
     generation, mutex = code.field(pool, PoolWord.GENERATION), code.field(pool, PoolWord.MUTEX)
-    thread = code.atomic("add", code.field(pool, PoolWord.NUMBERED), 1) + 1
+    thread = atomic(code, "add", code.field(pool, PoolWord.NUMBERED), 1) + 1
     seen = [code.integer(0)]
     with code.repeat(seen) as for_ever:
         spins = [code.integer(0)]
         with code.repeat(spins) as again:
-            code.pause()
+            processor.isa.pause(code)
             spins[0] += 1
-            again.append(code.atomic_load(generation).equals(seen[0]) & (spins[0] < _SPINS_BEFORE_SLEEP))
+            again.append(atomic_load(code, generation).equals(seen[0]) & (spins[0] < _SPINS_BEFORE_SLEEP))
         with code.when(spins[0].equals(_SPINS_BEFORE_SLEEP)):
             code.call("pthread_mutex_lock", mutex, result="i32")
-            code.atomic("add", code.field(pool, PoolWord.SLEEPERS), 1)
+            atomic(code, "add", code.field(pool, PoolWord.SLEEPERS), 1)
             with code.repeat([]) as again:
-                idle = code.atomic_load(generation).equals(seen[0])
+                idle = atomic_load(code, generation).equals(seen[0])
                 with code.when(idle):
                     code.call("pthread_cond_wait", code.field(pool, PoolWord.CONDITION), mutex, result="i32")
                 again.append(idle)
-            code.atomic("sub", code.field(pool, PoolWord.SLEEPERS), 1)
+            atomic(code, "sub", code.field(pool, PoolWord.SLEEPERS), 1)
             code.call("pthread_mutex_unlock", mutex, result="i32")
-        seen[0] = code.atomic_load(generation)
-        code.atomic("add", code.field(pool, PoolWord.ACTIVE), 1)
-        job = code.atomic_load(code.field(pool, PoolWord.JOB), "ptr")
+        seen[0] = atomic_load(code, generation)
+        atomic(code, "add", code.field(pool, PoolWord.ACTIVE), 1)
+        job = atomic_load(code, code.field(pool, PoolWord.JOB), "ptr")
         with (
             code.when(job.convert("ptrtoint", "i64").differs(0)),
             code.when(thread < code.word(job, Job.THREADS).value),
         ):
-            code.statement(f"call void @execute({job}, {thread})")
-        code.atomic("sub", code.field(pool, PoolWord.ACTIVE), 1)
+            code.statement(f"call void @{EXECUTE}({job}, {thread})")
+        atomic(code, "sub", code.field(pool, PoolWord.ACTIVE), 1)
         for_ever.append(code.constant(1, "i1"))
     return code
 
@@ -132,21 +109,21 @@ def _worker(processor: Processor) -> _Code:
 def _share(code: _Code, job: SsaValue, pool: SsaValue) -> None:
     """Run a job with the pool's help."""
     threads, null = code.word(job, Job.THREADS), SsaValue(code, "ptr", 0, "null")
-    for started in code.loop(Offset(code.atomic_load(code.field(pool, PoolWord.STARTED))), threads - 1):
+    for started in code.loop(Offset(atomic_load(code, code.field(pool, PoolWord.STARTED))), threads - 1):
         code.call("pthread_create", code.stack(64), null, code.symbol("worker"), pool, result="i32")
         code.store(code.field(pool, PoolWord.STARTED), code.integer(started + 1))
     size = (threads + 1).value * code.word(job, Job.COUNTER_ROW).value * 8
     code.call("memset", code.pointer_in(job, Job.COUNTERS), code.constant(0, "i32"), size, result="ptr")
-    code.atomic_store(code.field(pool, PoolWord.JOB), job)
-    code.atomic("add", code.field(pool, PoolWord.GENERATION), 1)
-    with code.when(code.atomic_load(code.field(pool, PoolWord.SLEEPERS)) > 0):
+    atomic_store(code, code.field(pool, PoolWord.JOB), job)
+    atomic(code, "add", code.field(pool, PoolWord.GENERATION), 1)
+    with code.when(atomic_load(code, code.field(pool, PoolWord.SLEEPERS)) > 0):
         code.call("pthread_mutex_lock", code.field(pool, PoolWord.MUTEX), result="i32")
         code.call("pthread_cond_broadcast", code.field(pool, PoolWord.CONDITION), result="i32")
         code.call("pthread_mutex_unlock", code.field(pool, PoolWord.MUTEX), result="i32")
-    code.statement(f"call void @execute({job}, i64 0)")
-    code.atomic_store(code.field(pool, PoolWord.JOB), null)
-    code.wait_while(lambda: code.atomic_load(code.field(pool, PoolWord.ACTIVE)) > 0)
-    code.atomic_store(code.field(pool, PoolWord.BUSY), code.integer(0))
+    code.statement(f"call void @{EXECUTE}({job}, i64 0)")
+    atomic_store(code, code.field(pool, PoolWord.JOB), null)
+    wait_while(code, code.processor.isa, lambda: atomic_load(code, code.field(pool, PoolWord.ACTIVE)) > 0)
+    atomic_store(code, code.field(pool, PoolWord.BUSY), code.integer(0))
 
 
 def _call(processor: Processor) -> tuple[_Code, SsaValue]:
@@ -162,7 +139,7 @@ def _call(processor: Processor) -> tuple[_Code, SsaValue]:
     alone = [code.word(job, Job.THREADS).value.equals(1)]
     with code.when(~alone[0], alone):
         # While another call has the pool, this one does its work itself.
-        alone[0] = code.atomic("xchg", code.field(pool, PoolWord.BUSY), 1).equals(1)
+        alone[0] = atomic(code, "xchg", code.field(pool, PoolWord.BUSY), 1).equals(1)
         with code.when(~alone[0]):
             _share(code, job, pool)
     with code.when(alone[0]):
@@ -175,10 +152,10 @@ def _call(processor: Processor) -> tuple[_Code, SsaValue]:
 
 
 def workers_source(processor: Processor) -> str:
-    execute, worker, (call, status) = _execute(processor), _worker(processor), _call(processor)
+    steps, worker, (call, status) = execute(processor, is_timed=True), _worker(processor), _call(processor)
     functions = {
-        "void @execute": execute.body(),
+        f"void @{EXECUTE}": steps.body(),
         "void @worker": worker.body(),
         f"i64 @{CALL}": call.body(status),
     }
-    return module_text(functions, execute.declarations | worker.declarations | call.declarations, CALL)
+    return module_text(functions, steps.declarations | worker.declarations | call.declarations, CALL)

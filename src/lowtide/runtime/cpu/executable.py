@@ -67,7 +67,7 @@ class Executable:
         return sized
 
     def _after_steps(self, measured: np.ndarray) -> np.ndarray:
-        return measured[Measure.STEPS + len(self.image.description.steps) + 2 :]
+        return measured[Measure.outputs(len(self.image.description.steps)) :]
 
     @property
     def steps(self) -> list[StepSummary]:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.ir.memory import align
-from lowtide.kernels.abi import Job, Region
+from lowtide.kernels.abi import APART, Job, Region, counter_row_bytes
 from lowtide.runtime.cpu import objects
 from lowtide.runtime.cpu.image import Image
 from lowtide.runtime.cpu.memory import allocate
 
-_APART = 128  # bytes that keep two threads' data off each other's cache lines
 _PAGE = 4096
 
 
@@ -31,9 +30,9 @@ class Workspace:
     def __init__(self, image: Image, run_task: int, pool: int, room: Room) -> None:
         about = image.description
         arguments = len(about.inputs) + len(about.outputs)
-        counter_row = align(8 * len(about.steps), _APART)
+        counter_row = counter_row_bytes(len(about.steps))
         thread_bytes = align(room.thread, _PAGE)
-        counters = align(8 * (Job.BASES + Region.ARGUMENTS + arguments), _APART)
+        counters = align(8 * (Job.BASES + Region.ARGUMENTS + arguments), APART)
         threads = align(counters + counter_row * (about.threads + 1), _PAGE)
         arena = threads + thread_bytes * about.threads
         self.room, self.memory = room, allocate(arena + room.arena)
