@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import npu
-from support.arm import U55, U85
+from support.arm import U55, U85, Lowered
 from support.random_layers import random_layers
 
 from lowtide.errors import InputError, VendorError
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
-from lowtide.ir.types import INT8, INT16, INT32
+from lowtide.ir.types import FLOAT32, INT8, INT16, INT32
 from lowtide.runtime.arm import ethos_u
-from lowtide.targets.ethos_u import limits
+from lowtide.targets.ethos_u import workarounds
 
 
 def assert_faithful(graph, inputs, setting):
@@ -69,7 +69,7 @@ FAULTS = {
         lambda x: build.pool("max", x, {3: Sliding(290, pad=(145, 145))}, quant=x.quant),
     ),
     "reduction of a slice": (U85, INT16, (2, 4, 6, 3), lambda x: row_maxima(second_half(x, 2))),
-    "pad of a reduction": (U55, INT16, (1, 8, 18, 23), lambda x: build.pad(row_maxima(x), {2: (2, 1)})),
+    "pad of a reduction": (U55, INT16, (1, 8, 18, 7), lambda x: build.pad(row_maxima(x), {2: (2, 1)})),
     "rescale between joins": (U85, INT8, (2, 5, 3), lambda x: build.pad(rescaled(joined(x, x, 0)), {2: (2, 1)})),
     "32-bit rescale into a join": (U55, INT8, (4, 32), lambda x: joined(x, normalized(x), 0)),
     "32-bit rescale of a slice": (
@@ -106,8 +106,8 @@ def test_a_fault_in_vela_is_avoided_and_would_be_refused(name, monkeypatch):
     target, dtype, shape, function = FAULTS[name]
     case = (*quantized_case(dtype, shape, function), setting_for(target, dtype))
     assert_faithful(*case)
-    monkeypatch.setattr(limits, "U55", replace(limits.U55, tune=lambda tensor: tensor))
-    monkeypatch.setattr(limits, "U85", replace(limits.U85, tune=limits.quick_transpose))
+    for family in ("for_u55", "for_u85"):
+        monkeypatch.setattr(workarounds, family, lambda tensor: tensor)
     with pytest.raises(VendorError, match="Vela's commands are faulty"):
         assert_faithful(*case)
 
@@ -144,3 +144,12 @@ def test_an_index_out_of_range_is_an_input_error():
         ethos_u.open_delegate(call.delegate)(
             *(np.array([1, 3], INT32) if x.dtype == INT32 else x for x in call.samples[0])
         )
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_maxima_of_rows_use_every_channel(target):
+    x = build.placeholder("x", TensorType((3, 50, 97), FLOAT32))
+    graph, inputs = Graph((x,), (row_maxima(x),)), [np.random.default_rng(0).normal(size=x.shape).astype(FLOAT32)]
+    lowered = Lowered(graph, inputs, f"{target}:int8")
+    lowered.assert_within(steps=1)
+    assert lowered.estimates["cycles"] < 2 * inputs[0].size  # with one channel, a cell takes about 4
