@@ -36,6 +36,14 @@ def test_masks_may_pick_some_none_or_all():
     assert check(Function(picks), *draws(3, 4, 5))[1:] == [0, 60]
 
 
+def test_masks_beside_other_indices():
+    def picks(x):
+        rows, columns = x[:, 0, 0] > 0, x[0, 0].argmax()[None]
+        return x[rows, :, columns], x[rows, rows], x[rows, x[:, :, 0].argmax(1)[rows]], x[x[..., 0] > 0, columns]
+
+    assert check(Function(picks), *draws(4, 4, 5))[1:] == [0, 4]
+
+
 def test_distinct_values_and_slices():
     def distinct(x):
         both = {"return_inverse": True, "return_counts": True}

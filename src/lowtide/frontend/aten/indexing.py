@@ -12,7 +12,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import add, binary, clamp
 from lowtide.frontend.aten.creation import filled
 from lowtide.frontend.aten.operands import axis_of, flattened, tensor, with_axis
-from lowtide.frontend.aten.selection import selected
+from lowtide.frontend.aten.selection import is_computed_mask, selected, without_masks
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
@@ -121,10 +121,12 @@ def _merged(x: Node, indices: dict[int, Node]) -> tuple[Node, list[int], int, No
 @imports("index.Tensor", "_unsafe_index")
 def index(x: Node, indices: Sequence[Node | None]) -> Node | Counted:
     *skipped, last = indices
-    if last and last.dtype in (BOOL, UINT8) and not last.is_constant and not any(skipped):
+    if last and is_computed_mask(last) and not any(skipped):
         return selected(x, len(skipped), last)
+    indices, count = without_masks(indices) if any(map(is_computed_mask, indices)) else (indices, None)
     merged, _, axis, offsets = _merged(x, integer_indices(indices))
-    return take(merged, axis, offsets)
+    taken = take(merged, axis, offsets)
+    return Counted(taken, count, axis + offsets.rank - 1) if count else taken
 
 
 def held_in_range(x: Node, indices: Sequence[Node | None]) -> list[Node | None]:

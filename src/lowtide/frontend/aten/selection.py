@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from lowtide.frontend.aten.sequences import cumulate, in_order
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.counted import Counted
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import Dim, product
-from lowtide.ir.types import BOOL, INT32, INT64
+from lowtide.ir.dims import Dim, Shape, larger, product
+from lowtide.ir.types import BOOL, INT32, INT64, UINT8
 
 
 def _zeros(length: Dim) -> Node:
@@ -30,16 +31,49 @@ def true_positions(mask: Node) -> tuple[Node, Node]:
     return build.slice_axis(packed, 0, 1, length), build.cast(build.reshape(build.reduce("sum", ones, [0]), ()), INT64)
 
 
+def _unravelled(places: Node, shape: Shape) -> list[Node]:
+    coordinates = []
+    for size in shape[:0:-1]:
+        rest = binary("trunc_div", places, size)
+        coordinates.append(sub(places, binary("mul", rest, size)))
+        places = rest
+    return [places, *reversed(coordinates)]
+
+
 def _coordinates(x: Node) -> tuple[list[Node], Node]:
     if x.is_constant:
         raise Declined  # so that PyTorch computes it
     places, count = true_positions(x)
-    coordinates = []
-    for size in x.shape[:0:-1]:
-        rest = binary("trunc_div", places, size)
-        coordinates.append(sub(places, binary("mul", rest, size)))
-        places = rest
-    return [places, *reversed(coordinates)], count
+    return _unravelled(places, x.shape), count
+
+
+def is_computed_mask(index: Node | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8) and not index.is_constant
+
+
+def without_masks(indices: Sequence[Node | None]) -> tuple[list[Node | None], Node | None]:
+    """With coordinates in place of each computed mask. If no other index fixes their number, also gives a count."""
+    masks = {it: true_positions(it) for it in indices if it and is_computed_mask(it)}
+    others = [it for it in indices if it and it not in masks]
+    if not all(mask.rank for mask in masks) or any(it.dtype in (BOOL, UINT8) for it in others):
+        raise Declined
+    lengths = [it.shape[-1] for it in others if it.rank and it.shape[-1] != 1]
+    if lengths:
+        length, count = lengths[0], build.number(lengths[0])
+    else:
+        length = reduce(larger, (mask.type.size for mask in masks))
+        count = reduce(lambda a, b: build.where(binary("eq", a, 1), b, a), (own for _, own in masks.values()))
+    result: list[Node | None] = []
+    for index in indices:
+        if index not in masks:
+            result.append(index)
+            continue
+        # One true cell serves for all. Any other number but the count is an index out of range.
+        (places, own), cells = masks[index], build.positions(length)
+        cells = build.where(binary("lt", cells, own), cells, 0)
+        cells = build.where(binary("or", binary("eq", own, count), binary("eq", own, 1)), cells, -1)
+        result += _unravelled(build.apply(ops.Take(0), places, cells), index.shape)
+    return result, None if lengths else count
 
 
 def _as_columns(coordinates: list[Node], rank: int) -> Node:
