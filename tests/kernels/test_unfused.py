@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.c_programs import run_exported
 from support.kernels import (
     assert_kernels_match_oracle,
     assert_matches_oracle,
@@ -10,6 +11,7 @@ from support.kernels import (
     run_kernels,
 )
 
+from lowtide.c_export.processors import named_processor
 from lowtide.errors import InputError
 from lowtide.ir import Graph, TensorType, build, ops
 from lowtide.ir.dims import Symbol, smaller
@@ -193,3 +195,23 @@ def test_one_code_serves_every_size(processor):
         static = specialize(graph, sizes)
         arrays = [np.random.default_rng(0).standard_normal(it.shape, np.float32) for it in static.inputs]
         assert_matches_oracle(run_executable(executable, arrays), static, arrays, 3e-5)
+
+
+def test_code_that_is_exported_for_arm(tmp_path):
+    def all_kinds(x, whole, boxes):
+        groups, regions = build.binary("and", build.positions(50), 1), build.pad(boxes, {1: (1, 0)})
+        finite = build.reshape(build.cast(build.binary("fmod", whole, 99), FLOAT32), (1, 6, 15, 20))
+        return [
+            *(build.apply(ops.ArgSort(1, count), it) for it in (x, whole) for count in (2, 20, 300)),
+            *(build.apply(ops.Cumulate(combine, 1), x) for combine in ("add", "logaddexp")),
+            *(build.unary(function, x) for function in ("sin", "atan")),
+            build.apply(ops.Put((0,), "add"), boxes, boxes, groups),
+            build.apply(ops.Suppress(0.2), boxes, groups),
+            build.apply(ops.RoiAlign(2, 2, 1.0, 0, True), finite, regions),
+        ]
+
+    boxes = np.sort(np.random.default_rng(0).uniform(0, 20, (50, 4)).astype(np.float32))
+    arrays = awkward_rows(300, FLOAT32), awkward_rows(300, INT64), boxes
+    graph = graph_of(all_kinds, *arrays)
+    processor = named_processor("aarch64-linux-gnu", "cortex-a53")
+    assert_matches_oracle(run_exported(graph, arrays, processor, tmp_path), graph, arrays)
