@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -51,14 +51,24 @@ def hot_loop(stage: Stage, processor: Processor) -> list[str]:
     return max(_innermost_loops(assembly), key=lambda loop: sum(map(bool, map(_ARITHMETIC.match, loop))), default=[])
 
 
+def _bound(region: dict[str, Any]) -> float:
+    """The cycles of the busiest pipeline, or of dispatch. The last instruction's entries are the totals."""
+    totals = (
+        it
+        for it in region["ResourcePressureView"]["ResourcePressureInfo"]
+        if it["InstructionIndex"] == len(region["Instructions"])
+    )
+    return float(max([region["SummaryView"]["BlockRThroughput"], *(it["ResourceUsage"] for it in totals)]))
+
+
 def estimate(loop: list[str], processor: Processor) -> Estimate:
     regions = [loop, list(filter(_ARITHMETIC.match, loop)) or ["nop"]]
     source = "".join("\n".join(["# LLVM-MCA-BEGIN", *region, "# LLVM-MCA-END\n"]) for region in regions)
     features = ",".join(f"+{name}" for name in processor.features)
     command = [MCA, "-mtriple=aarch64", f"-mcpu={processor.cpu}", f"-mattr={features}", f"-iterations={_ITERATIONS}"]
     report = subprocess.run([*command, "-json"], input=source, capture_output=True, text=True, check=True).stdout
-    whole, arithmetic = (region["SummaryView"] for region in json.loads(report)["CodeRegions"])
-    return Estimate(whole["TotalCycles"] / _ITERATIONS, whole["BlockRThroughput"], arithmetic["BlockRThroughput"])
+    whole, arithmetic = json.loads(report)["CodeRegions"]
+    return Estimate(whole["SummaryView"]["TotalCycles"] / _ITERATIONS, _bound(whole), _bound(arithmetic))
 
 
 def heaviest_stages(graph: Graph, processor: Processor, count: int) -> Iterator[tuple[str, Stage, float]]:

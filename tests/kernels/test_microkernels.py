@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pytest
 from support.c_programs import object_of, run_exported
+from support.graphs import Builder
 from support.kernels import assert_kernels_match_oracle, assert_matches_oracle, run_executable
 from support.microkernels import (
     XEON_WITH_AMX,
@@ -155,3 +156,15 @@ def test_each_kernel_configures_its_tiles_and_releases_them():
 def test_exported_code_goes_without_the_matrix_unit():
     graph, without = trial_products()[0], XEON_WITH_AMX.without_matrix_unit()
     assert object_of(graph, XEON_WITH_AMX) == object_of(graph, without)
+
+    assert object_file(graph, "net", XEON_WITH_AMX) == object_file(graph, "net", without)
+
+
+def test_layers_that_share_a_weight_share_its_panels():
+    builder = Builder(0)
+    x, weight = builder.input(9, 128), build.constant(builder.normal(128, 128, scale=0.1))
+    for _ in range(3):
+        x = Node(ops.Linear(), [x, weight, build.constant(builder.normal(128))])
+    graph, inputs = builder.finish(x)
+    assert generate(graph, HOST, threads=1).weights.size < 2 * weight.data.nbytes
+    assert_kernels_match_oracle(graph, inputs)

@@ -22,11 +22,14 @@ class Filters:
     has_gaps: bool = False
 
     @staticmethod
-    def of(node: Node, *, integer: bool) -> Filters:
+    def of(node: Node, *, as_stored: bool) -> Filters:
+        """The values are float32, unless they are wanted `as_stored`."""
         _, weight, *rest = node.inputs
         bias = real_values(rest[0].data, rest[0].type) if rest else None
-        if integer and weight.quant:
-            return Filters(weight.data, bias, np.resize(weight.quant.scales, len(weight.data)))
+        if as_stored:
+            return Filters(
+                weight.data, bias, np.resize(weight.quant.scales, len(weight.data)) if weight.quant else None
+            )
         return Filters(real_values(weight.data, weight.type), bias)
 
     @property

@@ -64,6 +64,16 @@ def _add_product(context: Context, name: str, product: Product, source: Access) 
     context.add(product_stage(name, product, source, context.processor))
 
 
+def _matrices(
+    context: Context, node: Node, microkernel: Microkernel, groups: int, depth_order: Sequence[int], factor: int = 1
+) -> Matrices:
+    """A node's constant weight in `groups`, each of which joins `factor` of its own."""
+    filters = Filters.of(node, as_stored=microkernel.right != FLOAT32)
+    matrices = (filters.merged(groups * factor, factor) if factor > 1 else filters).matrices(groups, depth_order)
+    key = ("panels", node.inputs[1], groups, factor, tuple(depth_order))
+    return replace(matrices, panels=context.once(key, dict))
+
+
 def _right_operand(context: Context, view: View) -> View:
     if view.dtype == FLOAT32 and view.is_contiguous_along(view.rank - 1):
         return view
@@ -82,7 +92,7 @@ def plan_linear(context: Context, group: Group, node: Node) -> None:
     x = _left_operand(context, x, order, microkernel)
     right: Matrices | View
     if node.inputs[1].is_constant:
-        right = Filters.of(node, integer=microkernel.is_integer).matrices(1, [1])
+        right = _matrices(context, node, microkernel, 1, [1])
     else:
         right = _right_operand(context, context.view(node.inputs[1]).transposed((1, 0)))
     formula = context.formula(group, order)
@@ -128,9 +138,9 @@ def _plan_depthwise(context: Context, formula: Formula, node: Node, x: View, win
     processor = context.processor
     if multiplies_bytes(node) and suits_bytes(static(x.shape[1]), windows, processor):
         x = _left_operand(context, x, ops.channels_last_order(x.rank), processor.isa.integer_microkernel)
-        context.add(byte_depthwise_stage(formula, x, Filters.of(node, integer=True), windows, processor))
+        context.add(byte_depthwise_stage(formula, x, Filters.of(node, as_stored=True), windows, processor))
         return
-    filters = Filters.of(node, integer=False)
+    filters = Filters.of(node, as_stored=False)
     if max(windows[-1].pad) > depthwise.MAX_PADDING:
         x = _padded(context, x, windows, context.processor.isa.float_microkernel)
         windows = [Sliding(window.size, window.stride, window.dilation) for window in windows]
@@ -153,7 +163,7 @@ def _try_winograd(
         return False
     if needs_depth_padding(windows):
         x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], context.processor.isa.float_microkernel)
-    filters = Filters.of(node, integer=False)
+    filters = Filters.of(node, as_stored=False)
     planes = as_planes(flat, context.with_innermost(x, [1]), filters.values, filters.dense_bias, windows)
     if planes:
         context.add(*winograd_stages(planes, tiling, microkernel, context.processor))
@@ -184,11 +194,10 @@ def _plan_direct(
     groups: int,
     microkernel: Microkernel,
 ) -> None:
-    integer, output = microkernel.is_integer, formula.output
+    output, is_constant = formula.output, node.inputs[1].is_constant
     lengths, x = x.shape[2:], _padded(context, x, windows, microkernel, groups)
-    filters = Filters.of(node, integer=integer) if node.inputs[1].is_constant else None
-    if filters and (factor := merge_factor(groups, static(output.shape[1]) // groups, context.processor.isa.lanes)) > 1:
-        filters, groups = filters.merged(groups, factor), groups // factor
+    factor = merge_factor(groups, static(output.shape[1]) // groups, context.processor.isa.lanes) if is_constant else 1
+    groups //= factor
     spatial = list(zip(windows, x.strides[2:], strict=True))
     patch = replace(
         x,
@@ -206,8 +215,8 @@ def _plan_direct(
     if not depth or (microkernel.left != FLOAT32 and depth[-1].stride != 1):
         depth.append(Run(1, 1))
     right: Matrices | View
-    if filters:
-        right = filters.matrices(groups, depth_order)
+    if is_constant:
+        right = _matrices(context, node, microkernel, groups, depth_order, factor)
     else:
         right = _computed_filters(context, context.view(node.inputs[1]), groups, depth_order)
     left = replace(x, shape=output.shape, strides=(x.strides[0], 0, *(w.stride * stride for w, stride in spatial)))

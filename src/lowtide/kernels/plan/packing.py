@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Matrices:
     """Constant right operands. `values` makes them, batch by depth by column; the rest is batch by column.
 
     With `scales`, the values are int8 steps. With `has_gaps`, a negative zero stands where there is no weight at all.
+    `panels` has each way in which the values are packed so far, for layers that share a weight.
     """
 
     shape: tuple[int, int, int]
@@ -27,6 +28,7 @@ class Matrices:
     bias: np.ndarray | None = None
     scales: np.ndarray | None = None
     has_gaps: bool = False
+    panels: dict[Hashable, View] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,20 @@ def pack_matrices(
     shape = microkernel.packed_shape(matrices.shape, run)
     gain, shift = (1 / result.scale, result.zero_point) if result else (1.0, 0)
 
+    factor = 1.0 if left else gain
+
     def content() -> np.ndarray:
-        values = matrices.values() if left or not result else matrices.values() * np.float32(gain)
-        return microkernel.pack(values, run, block)
+        return microkernel.pack(
+            matrices.values() if factor == 1 else matrices.values() * np.float32(factor), run, block
+        )
 
     def per_column(values: Callable[[], np.ndarray], dtype: DType = FLOAT32) -> View:
         return padded_vectors((batches, columns), values, microkernel.lanes, dtype)
 
     bias = np.zeros((batches, columns)) if matrices.bias is None else matrices.bias
     offsets = per_column(lambda: bias * gain + shift)
-    panels = weights((math.prod(shape),), microkernel.right, content)
+    fresh = weights((math.prod(shape),), microkernel.right, content)
+    panels = matrices.panels.setdefault((microkernel, run, block, factor), fresh)
     if left is None:
         return Packed(panels, shape[2], offsets if result or matrices.bias is not None else None, None)
     scales = matrices.scales

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -30,6 +31,11 @@ def transform_cycles(positions: int, channels: int, processor: Processor) -> flo
     return positions * ceil_div(channels, processor.isa.lanes) * processor.model.transform_cycles
 
 
+@cache
+def _with_roots(roots: tuple[float, ...]) -> np.ndarray:
+    return np.polynomial.polynomial.polyfromroots(roots)
+
+
 @dataclass(frozen=True)
 class Transform:
     """Toom-Cook on one axis: `outputs` results of a filter with `taps` taps, from `size` products."""
@@ -48,8 +54,7 @@ class Transform:
 
     def others(self, point: float | None) -> np.ndarray:
         """The polynomial, constant term first, whose roots are the other points."""
-        roots = [other for other in self.points if other != point]
-        return np.polynomial.polynomial.polyfromroots(roots)
+        return _with_roots(tuple(other for other in self.points if other != point))
 
     def scales(self) -> np.ndarray:
         """What each value of the filter's polynomial is multiplied by."""
