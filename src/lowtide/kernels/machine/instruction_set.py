@@ -52,6 +52,13 @@ class InstructionSet:
     def integer_microkernel(self) -> Microkernel:
         return replace(self.float_microkernel, left=INT16, right=INT16)
 
+    def packed_microkernel(self, bits: int) -> Microkernel:
+        """For 32 terms at a time, of activations from -127 to 127 and weights of `bits`. Floats, if those are quicker.
+
+        If it takes an unsigned operand, that is the weights.
+        """
+        return self.integer_microkernel if self.integer_microkernel.depth > 1 else self.float_microkernel
+
     def other_microkernels(self, cpu: str) -> list[Microkernel]:
         """Those that beat the two above on some products. A layer takes the cheapest that suits its operands."""
         return []

@@ -99,6 +99,15 @@ _MATRIX_OF_BYTES = _instruction("smmla.v4i32.v16i8", "i8", 16)
 _MATRIX_OF_BFLOAT16 = _instruction("bfmmla", "bfloat", 8)
 
 
+def _long_dot_of_bytes(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+    """Without the instruction. Two products fit 16 bits, unless all four factors are -128."""
+    code, halves = total.code, (list(range(8)), list(range(8, 16)))
+    factors = [[it.bitcast("i8", 16).shuffle(None, half) for it in (left, right)] for half in halves]
+    products = [code.intrinsic("llvm.aarch64.neon.smull.v8i16", "i16", 8, pair) for pair in factors]
+    pairs = code.intrinsic("llvm.aarch64.neon.addp.v8i16", "i16", 8, products)
+    return total + code.intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", "i32", 4, [pairs])
+
+
 class _ByLane(Microkernel):
     """NEON multiplies by a lane, so each row loads a vector of terms that lasts several steps."""
 
@@ -217,6 +226,11 @@ class Neon(InstructionSet):
         if "dotprod" in self.features:
             return replace(self.float_microkernel, left=INT8, right=INT8, depth=4, instruction=_DOT_OF_BYTES)
         return super().integer_microkernel
+
+    def packed_microkernel(self, bits: int) -> Microkernel:
+        if "dotprod" in self.features:
+            return self.integer_microkernel
+        return Microkernel(self.lanes, self.registers, self.row_pointers, INT8, INT8, 4, _long_dot_of_bytes, 4)
 
     def other_microkernels(self, cpu: str) -> list[Microkernel]:
         # Apple's cores gain nothing from these, and a virtual machine on one reports no processor.

@@ -59,11 +59,31 @@ def _dot_of_bytes(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
     return total.code.intrinsic(f"llvm.x86.avx512.vpdpbusd.{total.lanes * 32}", "i32", total.lanes, [total, *operands])
 
 
+def _pair_sums(a: SsaValue, b: SsaValue) -> SsaValue:
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[a.lanes]
+    return a.code.intrinsic(f"llvm.x86.{name}", "i32", a.lanes, [it.bitcast("i16", a.lanes * 2) for it in (a, b)])
+
+
 def _dot_of_pairs(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
     """Not `vpmaddubsw`, which saturates."""
-    name = "llvm.x86.avx2.pmadd.wd" if total.lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
-    operands = [it.bitcast("i16", total.lanes * 2) for it in (left, right)]
-    return total + total.code.intrinsic(name, "i32", total.lanes, operands)
+    return total + _pair_sums(left, right)
+
+
+class _ShortSums(Microkernel):
+    """For unsigned weights of 4 bits. Each half of a lane has its own sum, which 16 products cannot overflow."""
+
+    def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
+        return [code.constant(0, "i16", self.lanes * 2)] * (len(initial) * rows) + initial * rows
+
+    def multiply_add(self, total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
+        name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[self.lanes]
+        operands = [it.bitcast("i8", self.lanes * 4) for it in (left, right)]
+        return total + total.code.intrinsic(f"llvm.x86.{name}", "i16", total.lanes, operands)
+
+    def finish(self, code: FunctionBuilder, state: list[SsaValue], rows: int, vectors: int) -> list[SsaValue]:
+        ones, count = code.constant(0x10001, "i32", self.lanes), rows * vectors
+        halves = (total.bitcast("i32", self.lanes) for total in state[:count])
+        return [initial + _pair_sums(it, ones) for it, initial in zip(halves, state[count:], strict=True)]
 
 
 def _dot_of_words(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
@@ -132,6 +152,13 @@ class X86(InstructionSet):
         if "avx2" in self.features:
             return self._of_words(Microkernel)
         return super().integer_microkernel
+
+    def packed_microkernel(self, bits: int) -> Microkernel:
+        if self._has_vnni:
+            return self.integer_microkernel
+        if bits == 4 and "ssse3" in self.features:
+            return _ShortSums(self.lanes, self.registers, self.row_pointers, UINT8, INT8, 4, None, _PAIR_INSTRUCTIONS)
+        return self._of_words(Microkernel)
 
     def _of_words(self, kind: type[Microkernel]) -> Microkernel:
         dot, instructions = (_dot_of_words, 1) if self._has_vnni else (_dot_of_pairs, _PAIR_INSTRUCTIONS)
