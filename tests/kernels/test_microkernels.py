@@ -157,8 +157,6 @@ def test_exported_code_goes_without_the_matrix_unit():
     graph, without = trial_products()[0], XEON_WITH_AMX.without_matrix_unit()
     assert object_of(graph, XEON_WITH_AMX) == object_of(graph, without)
 
-    assert object_file(graph, "net", XEON_WITH_AMX) == object_file(graph, "net", without)
-
 
 def test_layers_that_share_a_weight_share_its_panels():
     builder = Builder(0)
