@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import lowtide
 from benchmarks import peers, workloads
-from benchmarks.timing import alternate, geometric_mean
+from benchmarks.timing import alternate, geometric_mean, least_cpu_times
 from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import CpuModel
@@ -84,11 +84,13 @@ def main(
     seed: int = 0,
     rounds: int = 5,
     avx2: Annotated[bool, typer.Option(help="Also time code held to AVX2. The peers keep the host's.")] = False,
+    busy: Annotated[bool, typer.Option(help="On a busy machine: one thread, and the least processor time.")] = False,
     save: Annotated[Path | None, typer.Option(help="Write the times as JSON.")] = None,
 ) -> None:
     """Print a table of milliseconds, and how many times faster Lowtide is than the best peer."""
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
+    threads = 1 if busy else threads
     rivals = [name for name in peers.PEERS[precision] if name not in (without or [])]
     columns = ["Lowtide", *["Lowtide AVX2"] * avx2, *rivals]
     print(f"| Workload | {' | '.join(columns)} | Speed-up |\n|---|{'--:|' * (len(columns) + 1)}")
@@ -96,9 +98,8 @@ def main(
     for workload in _workloads(names or ["networks"], batch, size, seed):
         others = _peers(workload, rivals, precision, threads)
         engines = _lowtide(workload, precision, threads, avx2) | others
-        times = results[workload.name] = (
-            alternate(engines, rounds, 0.04 if " on " in workload.name else 0.15) if rounds else {}
-        )
+        timed = least_cpu_times if busy else partial(alternate, seconds=0.04 if " on " in workload.name else 0.15)
+        times = results[workload.name] = timed(engines, rounds) if rounds else {}
         if times and others:
             ratios.append(min(times[name] for name in others) / times["Lowtide"])
             cells = [f"{times[name] * 1e3:.3g}" if name in times else "fails" for name in columns]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
 
 geometric_mean = statistics.geometric_mean
+_CALLS_IN_A_TURN = 5
 
 
 def _wait_until_idle() -> None:
@@ -27,6 +30,17 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
         call()
         times.append(time.perf_counter() - start)
     return statistics.median(times[len(times) // 3 :])
+
+
+def least_cpu_times(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """For one thread on a busy machine: the least processor time of any call, with a few calls in each turn."""
+    least = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            least[name] = min(
+                least[name], *timeit.repeat(call, timer=time.process_time, repeat=_CALLS_IN_A_TURN, number=1)
+            )
+    return least
 
 
 def alternate(calls: Mapping[str, Callable[[], object]], rounds: int = 5, seconds: float = 0.1) -> dict[str, float]:

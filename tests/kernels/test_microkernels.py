@@ -29,7 +29,6 @@ from lowtide.kernels.abi import RUN_TASK
 from lowtide.kernels.generate import generate
 from lowtide.kernels.link import compile_assembly
 from lowtide.kernels.machine.amx import TileMicrokernel
-from lowtide.kernels.machine.microkernel import LongSums
 from lowtide.kernels.machine.neon import Neon
 from lowtide.kernels.place.sizes import with_usual_sizes
 from lowtide.kernels.plan.groups import plan_stages
@@ -104,7 +103,7 @@ def test_a_matrix_instruction_takes_any_number_of_rows_at_run_time(microkernel, 
         assert_matches_oracle(run_executable(executable, arrays), specialize(graph, {"length": size}), arrays, 2e-5)
 
 
-@each([it for it in MICROKERNELS if isinstance(it, LongSums)])
+@each([it for it in MICROKERNELS if it.most_wide_terms > 3000])
 def test_the_largest_products_of_16_bits_do_not_overflow(microkernel):
     x = build.placeholder("x", TensorType((8, 3000), INT16, Quant(INT16, (1.0,))))
     weight = build.constant(np.full((32, 3000), -128), quant=Quant(INT8, (1.0,)))

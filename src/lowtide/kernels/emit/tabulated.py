@@ -1,7 +1,8 @@
-"""Activations from polynomials on short intervals, where one instruction picks a coefficient for every lane."""
+"""Activations from fitted polynomials: one for each short interval, if an instruction picks among coefficients."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from lowtide.ir import ops
 from lowtide.kernels.emit.formats import ROUNDER
+from lowtide.kernels.emit.series import polynomial
 from lowtide.kernels.emit.vectors import builder_of
 from lowtide.kernels.ssa.values import SsaValue
 
@@ -57,14 +59,29 @@ def _on_magnitude(curve: _Curve, x: SsaValue, *, is_local: bool) -> SsaValue:
     return result
 
 
-def tabulated(function: str, x: SsaValue, *, is_coarse: bool) -> SsaValue | None:
-    """None if tables are no faster. With `is_coarse`, `x` is finite and the result may be off by `COARSE_ERROR`."""
+@cache
+def _whole_polynomial(curve: _Curve) -> list[float]:
+    """Of the least degree that keeps within `COARSE_ERROR`."""
+    samples = np.linspace(0, 2 * curve.reach, 1000)
+    fits = (Chebyshev.interpolate(curve.function, degree, [0, curve.reach]) for degree in itertools.count(2))
+    exact, held = curve.function(samples), np.minimum(samples, curve.reach)
+    fit = next(it for it in fits if np.abs(it(held) - exact).max() < COARSE_ERROR)
+    return list(fit.convert(kind=Polynomial).coef)
+
+
+def _coarse_shortfall(curve: _Curve, x: SsaValue) -> SsaValue:
     isa = builder_of(x).processor.isa
-    if not isa.table_entries:
-        return None
+    if isa.table_entries:
+        return _on_magnitude(curve, x, is_local=False)
+    return polynomial(isa.at_most(abs(x), curve.reach), _whole_polynomial(curve))
+
+
+def tabulated(function: str, x: SsaValue, *, is_coarse: bool) -> SsaValue | None:
+    """None if this is no faster. With `is_coarse`, `x` is finite and the result may be off by `COARSE_ERROR`."""
+    isa = builder_of(x).processor.isa
     if is_coarse and function in _COARSE:
-        return isa.at_least(x, 0) - _on_magnitude(_COARSE[function], x, is_local=False)
-    if function == "gelu":
+        return isa.at_least(x, 0) - _coarse_shortfall(_COARSE[function], x)
+    if function == "gelu" and isa.table_entries:
         tail = _on_magnitude(_NORMAL_TAIL, x, is_local=True)
         return x * (x < 0).select(tail, 1 - tail)
     return None

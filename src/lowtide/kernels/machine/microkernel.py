@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -65,6 +66,8 @@ class Microkernel:
     prefetches_rows: ClassVar[bool] = True
     heights: ClassVar[Sequence[int]] = range(1, 17)  # of its tiles
     needs_even_rows: ClassVar[bool] = False  # it walks all of a tile's rows with one stride
+    left_shift: ClassVar[int] = 0  # what it adds to each term of a row, and so the sums must start without
+    most_wide_terms: ClassVar[int] = 511  # products of 16 bits by 8 that it can sum, whatever their values
     has_plain_lanes: ClassVar[bool] = True  # `multiply_add` is a whole step of one row and one vector
 
     @property
@@ -197,12 +200,10 @@ class Microkernel:
         return state
 
 
-# As many products of 16 bits by 8 as an int32 can sum, whatever their values.
-MOST_WIDE_TERMS = 511
-
-
 class LongSums(Microkernel):
     """For activations of 16 bits. It moves its integer sums into floats before they can overflow."""
+
+    most_wide_terms = sys.maxsize
 
     def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
         return [vector.convert("sitofp", "float") for vector in initial] * rows
@@ -210,7 +211,7 @@ class LongSums(Microkernel):
     def turns(
         self, code: FunctionBuilder, steps: Dim, state: list[SsaValue], *, consecutive: bool
     ) -> Iterator[tuple[Index, int, list[SsaValue]]]:
-        for start, length in code.tiles(steps, MOST_WIDE_TERMS // self.depth, state=state):
+        for start, length in code.tiles(steps, Microkernel.most_wide_terms // self.depth, state=state):
             totals = [code.constant(0, "i32", self.lanes)] * len(state)
             for first, count, _ in super().turns(code, length, totals, consecutive=consecutive):
                 yield start + first, count, totals

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
 from lowtide.ir.memory import ceil_div
-from lowtide.ir.types import BFLOAT16, INT8, UINT8, DType
+from lowtide.ir.types import BFLOAT16, INT8, INT16, UINT8, DType
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import Instruction, Microkernel, Sums
 from lowtide.kernels.machine.model import MachineModel
@@ -21,6 +22,7 @@ _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _CAPABILITIES = {"dotprod": (_AT_HWCAP, 1 << 20), "i8mm": (_AT_HWCAP2, 1 << 13), "bf16": (_AT_HWCAP2, 1 << 14)}
 _YIELD_HINT = 1
 _VECTOR_BYTES = 16
+_SPLITTING = 3  # instructions that part 16 low bytes from their high ones
 # Instruction schedulers for Arm start the next step's loads early, which takes registers.
 _EARLY_LOADS = 4
 
@@ -129,6 +131,48 @@ class _ByLane(Microkernel):
         return code.read(row, self.term_element, steps).shuffle(None, [step] * self.lanes)
 
 
+class _ByHalves(_ByLane):
+    """For activations of 16 bits. Their low bytes and their high ones each go through the dot product of bytes.
+
+    The totals are those of the low bytes, then those of the high ones.
+    """
+
+    left_shift = -128  # which makes a low byte signed
+    most_wide_terms = 1 << 15
+    has_plain_lanes = False
+
+    def fits(self, rows: int, vectors: int, *, evenly_spaced: bool) -> bool:
+        return super().fits(2 * rows, vectors, evenly_spaced=evenly_spaced)
+
+    def step_cycles(self, model: MachineModel, rows: int, vectors: int) -> float:
+        splitting = rows * _SPLITTING / self.lanes / model.arithmetic_rate
+        return super().step_cycles(model, 2 * rows, vectors) + splitting
+
+    def start(self, code: FunctionBuilder, initial: list[SsaValue], rows: int) -> list[SsaValue]:
+        return [*initial * rows, *[initial[0].like(0)] * (rows * len(initial))]
+
+    def accumulate(
+        self,
+        code: FunctionBuilder,
+        totals: list[SsaValue],
+        rows: Sequence[SsaValue],
+        rights: Sequence[SsaValue],
+        step: int,
+        steps: int,
+    ) -> None:
+        dots, terms = replace(self, left=INT8), steps * self.depth
+        for number, (half, row) in enumerate(itertools.product((0, 1), rows)):
+            halves = code.read(row, "i8", 2 * terms).shuffle(None, [*range(half, 2 * terms, 2)])
+            signed = halves if half else halves ^ self.left_shift
+            left = signed.bitcast("i32", steps).shuffle(None, [step] * self.lanes)
+            for index, right in enumerate(rights, number * len(rights)):
+                totals[index] = dots.multiply_add(totals[index], left, right)
+
+    def finish(self, code: FunctionBuilder, state: list[SsaValue], rows: int, vectors: int) -> Sums:
+        sums = [total.convert("sitofp", "float") for total in state]
+        return [high.fma(256, low) for low, high in zip(sums, sums[rows * vectors :], strict=False)]
+
+
 class _ByPairs(Microkernel):
     """A matrix instruction multiplies 8 bytes of two columns by 8 bytes of two rows, into a square of four sums.
 
@@ -233,10 +277,12 @@ class Neon(InstructionSet):
         return Microkernel(self.lanes, self.registers, self.row_pointers, INT8, INT8, 4, _long_dot_of_bytes, 4)
 
     def other_microkernels(self, cpu: str) -> list[Microkernel]:
-        # Apple's cores gain nothing from these, and a virtual machine on one reports no processor.
-        if cpu == self.baseline or cpu.startswith("apple"):
-            return []
         found: list[Microkernel] = []
+        if "dotprod" in self.features:
+            found.append(_ByHalves(self.lanes, self.registers, self.row_pointers, INT16, INT8, 4, _DOT_OF_BYTES))
+        # Apple's cores gain nothing from the rest, and a virtual machine on one reports no processor.
+        if cpu == self.baseline or cpu.startswith("apple"):
+            return found
         pairs = _ByPairs(self.lanes, self.registers, self.row_pointers)
         if self.features >= {"dotprod", "i8mm"}:
             found.append(replace(pairs, left=INT8, right=INT8, depth=8, instruction=_MATRIX_OF_BYTES))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import cache
@@ -11,7 +12,7 @@ from lowtide.ir import Graph, Node, Sliding, ops
 from lowtide.ir.dims import usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8, INT16
-from lowtide.kernels.machine.microkernel import MOST_WIDE_TERMS, LongSums, Microkernel
+from lowtide.kernels.machine.microkernel import LongSums, Microkernel
 from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
 from lowtide.kernels.plan.unfolding import must_unfold, shares_lines, unfold_cycles
 from lowtide.kernels.plan.winograd.choice import can_transform, winograd_cycles
@@ -106,7 +107,7 @@ def _candidates(node: Node, processor: Processor) -> Iterator[Microkernel]:
     yield floats
     if x.quant and _has_int8_weights(node) and x.dtype == INT16 and x.quant.zero_point == 0:
         words = (it for it in others if it.left == INT16 and it.depth > 1)
-        yield from (it for it in words if isinstance(it, LongSums) == (weight.data[0].size > MOST_WIDE_TERMS))
+        yield from itertools.islice((it for it in words if weight.data[0].size <= it.most_wide_terms), 1)
     elif weight.dtype == BFLOAT16 and not (x.quant or node.quant):
         yield from (it for it in others if it.right == BFLOAT16)
 

@@ -208,7 +208,9 @@ def _plan_direct(
     runs = merge_axes(depth_order, [patch])
     depth = [Run(patch.extent(axes), patch.strides[axes[-1]]) for axes in runs]
     taps = {}
-    if not (x.quant and x.quant.zero_point):  # otherwise the sum's correction counts on the padding
+    if not (
+        x.quant and x.quant.zero_point + microkernel.left_shift
+    ):  # otherwise the sum's correction counts on the padding
         for axis, (window, length) in enumerate(zip(windows, lengths, strict=True), 2):
             if (axis,) in runs[:-1] and _skips_taps(window, length):
                 taps[runs.index((axis,))] = Taps(axis, window, length)

@@ -80,6 +80,7 @@ def pack_matrices(
         return Packed(panels, shape[2], offsets if result or matrices.bias is not None else None, None)
     scales = matrices.scales
     assert scales is not None
-    correction = per_column(lambda: matrices.values().sum(1, np.int64) * -left.zero_point, INT32)
+    excess = left.zero_point + microkernel.left_shift
+    correction = per_column(lambda: matrices.values().sum(1, np.int64) * -excess, INT32)
     affine = per_column(lambda: scales * (left.scale * gain)), offsets
-    return Packed(panels, shape[2], correction if left.zero_point else None, affine)
+    return Packed(panels, shape[2], correction if excess else None, affine)
