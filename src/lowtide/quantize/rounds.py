@@ -95,7 +95,7 @@ class Round:
         self.formats.drop_useless()
 
     def attempt(self) -> FormatTrial:
-        return self.laboratory.attempt(self.formats, frozenset(self.paid_for))
+        return self.laboratory.attempt(self.formats, frozenset(self.paid_for), self.trial)
 
     def _choose(self, repairs: list[_Repair], needed: float, limit: float) -> None:
         queue = [(-self._merit(it), number) for number, it in enumerate(repairs)]

@@ -38,6 +38,7 @@ from lowtide.quantize.ties import Component, Ties
 _ENOUGH_FOR_MEANS = 12  # calls
 _CLEAN = 35.0  # decibels that need no correction of biases
 _UNHEARD = noise_at(60)
+_SETBACK = 0.05  # of the noise
 _WORTHWHILE = 0.8  # gains that leave more of their tensors' noise than this are not worth their risk
 
 
@@ -100,12 +101,16 @@ class Laboratory:
     def headroom(self) -> Headroom:
         return Headroom(self.statistics, self.noise_model.sensitivity, self.sizes)
 
-    def attempt(self, formats: Formats, paid_for: frozenset[Node] = frozenset()) -> FormatTrial:
+    def attempt(
+        self, formats: Formats, paid_for: frozenset[Node] = frozenset(), before: FormatTrial | None = None
+    ) -> FormatTrial:
         options = self.scheme.options
         noise = {it: it.noise(None) for it in self.noise_model.sources(formats)} if options.repair else {}
         gains: Gains = {}
         offers = []
         for found in self._equalizations(formats, noise) if options.repair and options.per_channel else ():
+            if before and found.component.cost and _relies_on(before, found, noise):
+                paid_for = paid_for.union(found.gains)
             if found.component.cost and paid_for.isdisjoint(found.gains):
                 offers.append(found)
             else:
@@ -173,3 +178,10 @@ class Laboratory:
             if sum(after.values()) < _WORTHWHILE * sum(noise[source] for source in own):
                 found.append(Equalization(component, gains, after))
         return found
+
+
+def _relies_on(before: FormatTrial, found: Equalization, noise: dict[Source, float]) -> bool:
+    """Whether the earlier trial had these gains, and a widening that puts a price on them would do harm."""
+    saved = sum(noise[source] - left for source, left in found.noise.items())
+    had_them = not before.conversion.gains.keys().isdisjoint(found.gains)
+    return had_them and not found.component.needs_host and saved > _SETBACK * sum(before.noise.values())
