@@ -21,7 +21,7 @@ from benchmarks.peers import FOLDER
 from lowtide.compiler import export
 
 CONTEXT, PROMPT, REPLY = 1024, 128, 128  # tokens
-CALIBRATED, JUDGED = 64, 16  # passages of a prompt's length
+CALIBRATED, JUDGED = 32, 16  # passages of a prompt's length
 PEERS = {"w4": "Q4_0", "w8": "Q8_0"}
 
 Rates = tuple[float, float]

@@ -178,8 +178,12 @@ class _Head:
             for line in kernel.loop(low, high):
                 kernel.write_run(self._pointer(self.plan.output, first + line, term), self.scores[1 + line, 0], count)
 
-    def attend_alone(self, row: Index) -> None:
+    def attend_alone(self, row: Index, is_first: SsaValue) -> None:
+        """`is_first` says that this call has not read the head's keys yet, which then come from far away."""
         kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
+        with kernel.when(is_first):
+            for key in kernel.loop(0, lanes):
+                self._prefetch(plan.keys, key)
         end: Index = plan.keys.shape[ROWS]
         if plan.ends:
             end = Offset(kernel.read(self._pointer(plan.ends, row), "i32").convert("sext", "i64"))
@@ -187,16 +191,24 @@ class _Head:
             self.sums[vector, 0] = kernel.floats(0)
         state = [kernel.floats(_LOWEST), kernel.floats(0)]
         for start, keys in self._chunks(end, state):
-            self._score_alone(row, start, keys)
+            self._score_alone(row, start, keys, is_first)
             (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], _larger))
             self._add_alone(factor, start, keys)
         reciprocal = self._reciprocal(fold_lanes([state[1]], SsaValue.__add__))
         for term, count in kernel.tiles(self.width, lanes):
             kernel.write_run(self._pointer(plan.output, row, term), self.sums[term // lanes, 0] * reciprocal, count)
 
-    def _score_alone(self, row: Index, start: Index, keys: Index) -> None:
+    def _prefetch(self, view: View, row: Index) -> None:
+        for term in range(0, static(view.shape[TERMS]), CACHE_LINE // view.dtype.itemsize):
+            self.kernel.prefetch(self._pointer(view, row, term))
+
+    def _score_alone(self, row: Index, start: Index, keys: Index, is_first: SsaValue) -> None:
         kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
         for first in kernel.loop(0, keys, lanes, entered=True):
+            with kernel.when(is_first):
+                for key in kernel.loop(0, lanes):
+                    self._prefetch(plan.values, start + first + key)
+                    self._prefetch(plan.keys, start + first + key + lanes)
             chosen = self._keys(start + first, lanes)
             rows = [self._pointer(plan.keys, key) for key in chosen]
             totals = [kernel.floats(0)] * lanes
@@ -204,9 +216,6 @@ class _Head:
                 query = kernel.read_run(self._pointer(plan.queries, row, term), "float", count) * plan.op.scale
                 terms = [kernel.read_run(kernel.address(it, term, 4), "float", count) for it in rows]
                 totals[:] = [query.fma(key, total) for key, total in zip(terms, totals, strict=True)]
-            for key in chosen:  # the values are wanted next
-                for term in range(0, self.width, CACHE_LINE // 4):
-                    kernel.prefetch(self._pointer(plan.values, key, term))
             scores = fold_lanes(totals, SsaValue.__add__)
             if plan.mask:
                 biases = kernel.floats(0)
@@ -245,6 +254,9 @@ def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
     lines = static(plan.keys.shape[TERMS]), _CHUNK, align(static(width), lanes)
     stack = [_Vectors(kernel, count, QUERY_VECTORS) for count in lines]
     (first, end), tiled = kernel.span("queries"), _tiled_rows(kernel, rows)
+    sharing = rows * (
+        heads // static(plan.keys.shape[HEADS]) if isinstance(heads, int) else 1
+    )  # queries of the same keys
     widest = max(min(QUERY_VECTORS, upper_bound(rows) // lanes), upper_bound(rows) * _LONE_SHARE > lanes)
     for number in kernel.over((first // rows, (end - 1) // rows + 1)):
         head = _Head(kernel, plan, stack, number // heads, number % heads)
@@ -261,4 +273,6 @@ def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
             row = row + (kernel.larger(limit - row, 0) + (size - 1)) // size * size
         if not (isinstance(rows, int) and rows % lanes == 0):
             for row in kernel.loop(kernel.larger(start, tiled), stop):
-                head.attend_alone(row)
+                query = Offset(kernel.integer(number * rows + row))
+                is_first = query.value.equals(kernel.integer(first)) | kernel.integer(query % sharing).equals(0)
+                head.attend_alone(row, is_first)

@@ -14,6 +14,7 @@ from lowtide.kernels.plan.stage import Access, Stage, WorkAxis, in_step
 QUERY_VECTORS = 2  # across the widest tile
 
 _SCORE_INSTRUCTIONS = 20  # for a vector of scores, beyond its products
+_MANY_QUERIES = 400
 _LONE_QUERY_FACTOR = 2  # a query on its own has to add up lanes, and uses each key once
 
 
@@ -34,10 +35,18 @@ class AttentionPlan:
     height: int
 
 
+def _with_innermost(context: Context, view: View, axes: list[int]) -> View:
+    """In this order."""
+    return context.with_innermost(context.with_innermost(view, axes[-1:]), axes)
+
+
 def plan_attention(context: Context, node: Node) -> None:
     assert isinstance(node.op, Attention)
     isa, model = context.processor.isa, context.processor.model
-    queries, keys, values = (context.with_innermost(context.view(x), [TERMS]) for x in node.inputs[:3])
+    queries = context.with_innermost(context.view(node.inputs[0]), [TERMS])
+    # Keys that many tiles read are worth gathering: spread among other heads', they would use only some sets of a cache.
+    together = [ROWS, TERMS] if usual(node.shape[ROWS]) >= _MANY_QUERIES else [TERMS]
+    keys, values = (_with_innermost(context, context.view(x), together) for x in node.inputs[1:3])
     masks = [context.with_innermost(context.view(x).unstretched(), [ROWS]) for x in node.inputs[3:]]
     mask, ends = (
         *(it.broadcast((*node.shape[:TERMS], x.shape[TERMS])) for it, x in zip(masks, node.inputs[3:], strict=True)),

@@ -16,7 +16,7 @@ from lowtide.ir.rewrite import transform
 from lowtide.quantize.calibrate import Simulation
 from lowtide.quantize.covariance import Covariance
 from lowtide.quantize.options import Quantization, Scheme
-from lowtide.quantize.packing.formats import BITS, BlockFormat, choose_formats, packable_weights
+from lowtide.quantize.packing.formats import BITS, BlockFormat, choose_formats, needing_floats, packable_weights
 from lowtide.quantize.packing.judge import judge
 from lowtide.quantize.packing.layers import as_linear_layers
 from lowtide.quantize.packing.observe import observe
@@ -56,7 +56,7 @@ class Packer:
         options = scheme.options
         if idle := [it for it in _FOR_ACTIVATIONS if getattr(options, it) != getattr(Quantization(), it)]:
             raise LowtideError(f"{' and '.join(idle)} would have no effect in {scheme.precision}, only in int8")
-        in_float = {node.origin for node in nodes_within(graph, options.keep_float)}
+        in_float = {node.origin for node in nodes_within(graph, options.keep_float) | needing_floats(graph)}
         graph = as_linear_layers(graph, in_float, scheme)
         readers = self._readers([node for node in graph.operations if node.origin not in in_float])
         formats = choose_formats(graph, readers, scheme)

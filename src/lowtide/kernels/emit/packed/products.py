@@ -9,7 +9,7 @@ from lowtide.ir.dims import upper_bound
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import UINT8
 from lowtide.kernels.emit.formulas import store_result
-from lowtide.kernels.emit.kernel import Kernel, VectorSite
+from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite, offset_of
 from lowtide.kernels.emit.packed.panels import Columns
 from lowtide.kernels.machine.model import CACHE_LINE
 from lowtide.kernels.plan.packed.panels import STRETCH, WORD_BITS
@@ -51,22 +51,30 @@ class _Tile:
         mask = sum((1 << bits) - 1 << at for at in range(0, WORD_BITS, WORD_BITS // depth))
         return (word >> bits * shift if shift else word) & mask
 
-    def _accumulate(self, totals: list[SsaValue], records: Sequence[SsaValue], stretch: Index, steps: range) -> None:
+    def _accumulate(self, totals: list[SsaValue], records: Sequence[SsaValue], stretch: Index) -> None:
+        """In a long run of code that needs temporaries, LLVM computes them all early and runs out of registers."""
+        microkernel, at_once = self.microkernel, self.microkernel.steps_at_once(consecutive=True)
+        is_plain = microkernel.is_integer and microkernel.instructions == 1
+        terms = STRETCH if is_plain or self.height == 1 else max(self.panels.word_terms, at_once * microkernel.depth)
+        for first in self.kernel.loop(0, STRETCH, terms, totals):
+            rows = [self.kernel.address(record, first, self.plan.record.dtype.itemsize) for record in records]
+            self._add_terms(totals, rows, stretch * STRETCH + first, terms)
+
+    def _add_terms(self, totals: list[SsaValue], rows: Sequence[SsaValue], first: Index, count: int) -> None:
         kernel, microkernel, shifts = self.kernel, self.microkernel, self.panels.word_terms // self.microkernel.depth
-        at_once, step_bytes = (
-            microkernel.steps_at_once(consecutive=True),
-            microkernel.depth * self.plan.record.dtype.itemsize,
-        )
-        for step in steps:
-            word = stretch * self.panels.stretch_words + step // shifts
+        at_once = microkernel.steps_at_once(consecutive=True)
+        for step in range(count // microkernel.depth):
+            word = first // self.panels.word_terms + step // shifts
             weights = [self._fields(columns.word(word), step % shifts) for columns in self.vectors]
             if not microkernel.is_integer:
-                term = stretch * STRETCH + self._first_alike(step)
+                term = first + self._first_alike(step)
                 weights = [columns.real(it, term) for columns, it in zip(self.vectors, weights, strict=True)]
-            for row, record in enumerate(records):
-                place = kernel.address(record, step - step % at_once, step_bytes)
+            for number, row in enumerate(rows):
+                place = kernel.address(
+                    row, (step - step % at_once) * microkernel.depth, self.plan.record.dtype.itemsize
+                )
                 terms = microkernel.read_left(kernel, place, step % at_once, at_once)
-                for index, weight in enumerate(weights, row * len(weights)):
+                for index, weight in enumerate(weights, number * len(weights)):
                     # It is the weights that are unsigned, where one operand must be.
                     operands = (weight, terms) if microkernel.left == UINT8 else (terms, weight)
                     totals[index] = microkernel.multiply_add(totals[index], *operands)
@@ -83,8 +91,11 @@ class _Tile:
             return kernel.read(kernel.address(records[row], at), element).splat(kernel.lanes)
 
         zero = kernel.constant(0, "i32", kernel.lanes)
-        totals = [field(row, layout.start_at, "i32") if layout.zero else zero for row, _ in self._cells()]
-        self._accumulate(totals, records, stretch, range(STRETCH // self.microkernel.depth))
+        initial = [field(row, layout.start_at, "i32") if layout.zero else zero for row, _ in self._cells()]
+        state = self.microkernel.start(kernel, initial, 1)
+        self._accumulate(state, records, stretch)
+        totals = self.microkernel.finish(kernel, state, self.height, len(self.vectors))
+        assert isinstance(totals, list)
         for (row, vector), total in zip(self._cells(), totals, strict=True):
             columns, place = self.vectors[vector], self._sum(row, vector)
             scaled = total.convert("sitofp", "float") * columns.scales(stretch * STRETCH)
@@ -96,7 +107,7 @@ class _Tile:
     def _add_exact(self, stretch: Index) -> None:
         kernel = self.kernel
         totals = [kernel.floats(0)] * len(self._cells())
-        self._accumulate(totals, self._records(stretch), stretch, range(STRETCH))
+        self._accumulate(totals, self._records(stretch), stretch)
         for cell, total in zip(self._cells(), totals, strict=True):
             kernel.store(self._sum(*cell), total + kernel.load(self._sum(*cell), "float", kernel.lanes))
 
@@ -112,20 +123,38 @@ class _Tile:
         for line in range(lines):
             kernel.prefetch(kernel.address(start, line, CACHE_LINE))
 
+    def _position(self, line: Index, column: int) -> Position:
+        last = self.plan.formula.output.rank - 1
+        return {tuple(range(last)): self.first + line, (last,): self.column + column}
+
+    def _prefetch_results(self) -> None:
+        """A tile has a line or two of each row, which is no pattern that the processor follows by itself."""
+        kernel, formula = self.kernel, self.plan.formula
+        views = [
+            view
+            for view in formula.views
+            if view.strides[-1] == 1 and view.nbytes > kernel.processor.model.nearest_cache
+        ]
+        for line in kernel.loop(0, self.height) if views else ():
+            for view in views:
+                for column in range(0, self.panels.width, CACHE_LINE // view.dtype.itemsize):
+                    kernel.prefetch(kernel.pointer(view, offset_of(view, self._position(line, column))))
+
     def emit(self, turn: Index, count: int) -> None:
         """It is tile number `turn` of its chunk, and the panel has `count` columns."""
         kernel, bias, formula = self.kernel, self.plan.bias, self.plan.formula
         for row, vector in self._cells():
             start = kernel.read_vector(bias, self.column + vector * kernel.lanes) if bias else kernel.floats(0)
             kernel.store(self._sum(row, vector), start)
+        if self.height >= _TALL:
+            self._prefetch_results()
         for stretch in kernel.loop(0, self.panels.stretches):
             self._prefetch(stretch, turn)
             (self._add_rounded if self.microkernel.is_integer else self._add_exact)(stretch)
         last = formula.output.rank - 1
         for line in kernel.loop(0, self.height):
             for vector, first in enumerate(range(0, count, kernel.lanes)):
-                position = {tuple(range(last)): self.first + line, (last,): self.column + first}
-                site = VectorSite(position, last, min(kernel.lanes, count - first))
+                site = VectorSite(self._position(line, first), last, min(kernel.lanes, count - first))
                 store_result(kernel, formula, site, kernel.load(self._sum(line, vector), "float", kernel.lanes))
 
 

@@ -77,17 +77,19 @@ def plan_packed(context: Context, group: Group, node: Node) -> None:
 
 
 def _microkernel(layer: Node, processor: Processor) -> Microkernel:
-    """Without a dot product, or with blocks that end inside a stretch, it is no slower to keep activations exact."""
-    op, integer = layer.op, processor.isa.integer_microkernel
-    rounds = isinstance(op, ops.PackedLinear) and op.rounding and (op.block == op.depth or op.block % STRETCH == 0)
-    return integer if rounds and integer.depth > 1 else processor.isa.float_microkernel
+    """With blocks that end inside a stretch, activations stay exact."""
+    op = layer.op
+    if isinstance(op, ops.PackedLinear) and op.rounding and (op.block == op.depth or op.block % STRETCH == 0):
+        return processor.isa.packed_microkernel(op.bits)
+    return processor.isa.float_microkernel
 
 
 def _heights(microkernel: Microkernel, panels: Panels, rows: Dim) -> tuple[int, ...]:
     vectors = panels.width // microkernel.lanes
-    # The words that are being unpacked and their mask take about as many registers as another row.
+    # The words that are being unpacked and their mask take about as many registers as another row or two.
+    spare = 1 if microkernel.instructions == 1 else 2
     tallest = max(
-        it for it in range(1, _TALLEST + 1) if it == 1 or microkernel.fits(it + 1, vectors, evenly_spaced=True)
+        it for it in range(1, _TALLEST + 1) if it == 1 or microkernel.fits(it + spare, vectors, evenly_spaced=True)
     )
     if isinstance(rows, int):
         return tuple(height for height in (tallest * (rows >= tallest), rows % tallest) if height)
