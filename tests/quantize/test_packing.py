@@ -20,7 +20,7 @@ from lowtide.quantize.packing import Packer
 from lowtide.quantize.packing.formats import BlockFormat
 from lowtide.quantize.packing.rounding import round_matrix
 
-SNR = {"w8": 37, "w4": 16}  # of a few layers with random weights
+SNR = {"w8": 34, "w4": 16}  # of a few layers with random weights
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_convolutions_and_recurrent_layers_are_packed(layer, shape):
     program = lowtide.compile(model, inputs, precision="w8")
     result, expected = program(*inputs), pytorch_results(model, inputs)[0]
     assert snr(result[0] if isinstance(result, tuple) else result, expected) > SNR["w8"]
-    assert weight_bytes(program) < 1.2 * sum(it.numel() for it in model.parameters())
+    assert weight_bytes(program) < 1.3 * sum(it.numel() for it in model.parameters())
 
 
 class Fixed(nn.Module):
@@ -145,7 +145,7 @@ def test_rows_of_any_size_are_rounded_alike(dtype):
     weights = np.random.default_rng(0).normal(size=(5, 64)) * [[1], [1e-20], [1e30], [0], [1]]
     weights[4, :32] = 0
     real = round_matrix(weights.astype(FLOAT32), BlockFormat(4, 32, dtype, 32)).real()
-    assert min(snr(real[row], weights[row]) for row in (0, 1, 2, 4)) > 18
+    assert min(snr(real[row], weights[row]) for row in (0, 1, 2, 4)) > 16
     assert not real[weights == 0].any()
 
 

@@ -13,8 +13,8 @@ from lowtide.kernels.plan.stage import Access, Stage, WorkAxis, in_step
 
 QUERY_VECTORS = 2  # across the widest tile
 
+_TALLEST = 8
 _SCORE_INSTRUCTIONS = 20  # for a vector of scores, beyond its products
-_MANY_QUERIES = 400
 _LONE_QUERY_FACTOR = 2  # a query on its own has to add up lanes, and uses each key once
 
 
@@ -35,26 +35,15 @@ class AttentionPlan:
     height: int
 
 
-def _with_innermost(context: Context, view: View, axes: list[int]) -> View:
-    """In this order."""
-    return context.with_innermost(context.with_innermost(view, axes[-1:]), axes)
-
-
 def plan_attention(context: Context, node: Node) -> None:
     assert isinstance(node.op, Attention)
     isa, model = context.processor.isa, context.processor.model
-    queries = context.with_innermost(context.view(node.inputs[0]), [TERMS])
-    # Keys that many tiles read are worth gathering: spread among other heads', they would use only some sets of a cache.
-    together = [ROWS, TERMS] if usual(node.shape[ROWS]) >= _MANY_QUERIES else [TERMS]
-    keys, values = (_with_innermost(context, context.view(x), together) for x in node.inputs[1:3])
+    queries, keys, values = (context.with_innermost(context.view(x), [TERMS]) for x in node.inputs[:3])
     masks = [context.with_innermost(context.view(x).unstretched(), [ROWS]) for x in node.inputs[3:]]
-    mask, ends = (
-        *(it.broadcast((*node.shape[:TERMS], x.shape[TERMS])) for it, x in zip(masks, node.inputs[3:], strict=True)),
-        None,
-        None,
-    )[:2]
+    stretched = [it.broadcast((*node.shape[:TERMS], it.shape[TERMS])) for it in masks]
+    mask, ends = (*stretched, None, None)[:2]
     output = context.allocate(node, (BATCHES, ROWS, HEADS, TERMS))  # the next layer wants each row's heads together
-    height = min(8, isa.registers // QUERY_VECTORS - 2)
+    height = min(_TALLEST, isa.registers // QUERY_VECTORS - 2)
     plan = AttentionPlan(output, queries, keys, values, mask, ends, node.op, height)
 
     axes = (BATCHES, HEADS, ROWS)

@@ -9,6 +9,7 @@ from functools import cache
 
 from lowtide.ir import Graph, Node, Origin, build, ops
 from lowtide.ir.rewrite import rewrite
+from lowtide.ir.rules.products import constant_matmul_as_linear
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.packing.formats import packable_weights
@@ -22,13 +23,8 @@ def as_linear_layers(graph: Graph, in_float: Container[Origin], scheme: Scheme) 
     widened = cache(lambda x: build.cast(x, FLOAT32))
 
     def from_matmul(node: Node) -> Node | None:
-        if not isinstance(node.op, ops.MatMul) or node.origin in in_float:
-            return None
-        x, right = node.inputs
-        if not right.is_constant or math.prod(right.data.shape[:-2]) != 1:
-            return None
-        layer = Node(ops.Linear(), [x, build.constant(right.data.reshape(right.data.shape[-2:]).T)])
-        return layer if packable_weights(layer) else None
+        layer = None if node.origin in in_float else constant_matmul_as_linear(node)
+        return layer if layer and packable_weights(layer) else None
 
     def from_conv(node: Node) -> Node | None:
         is_wanted = isinstance(node.op, ops.Conv) and node.origin not in in_float
