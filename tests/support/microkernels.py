@@ -45,7 +45,7 @@ class Expanded(Processor):
     def isa(self):
         isa, theirs = InstructionSet(frozenset()), self.other.isa
         isa.baseline, isa.lanes, isa.registers = host_processor().isa.baseline, theirs.lanes, theirs.registers
-        isa.float_microkernel, isa.integer_microkernel = theirs.float_microkernel, theirs.integer_microkernel
+        isa.float_microkernel, isa.integer_microkernel = theirs.float_microkernel, theirs.integer_microkernel.expanded()
         isa.other_microkernels = lambda _: theirs.other_microkernels(self.other.cpu)
         return isa
 
