@@ -23,9 +23,9 @@ from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.model import read_cpu_payload
-from lowtide.targets import FLOAT_PRECISIONS
-from lowtide.verification.compare import ROUNDING
 
+# Of the largest output. Rounding its weights alone moves an untrained LeViT by a tenth.
+_ALLOWED_ERRORS = {"float": 1e-4, "bfloat16": 0.15}
 NETWORK_SUITES = {
     "networks": workloads.TUNED,
     "unseen": workloads.UNSEEN,
@@ -54,8 +54,8 @@ def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: b
         )
     with torch.no_grad():
         expected = tree_leaves(model(*inputs))[0].numpy()
-    for engine in engines.values() if precision in FLOAT_PRECISIONS else []:
-        allowed = ROUNDING["float32" if precision == "float" else precision] * np.abs(expected).max()
+    for engine in engines.values() if precision in _ALLOWED_ERRORS else []:
+        allowed = _ALLOWED_ERRORS[precision] * np.abs(expected).max()
         np.testing.assert_allclose(tree_leaves(engine())[0], expected, rtol=0, atol=allowed)
     return engines
 

@@ -113,12 +113,14 @@ class _Driver:
         if start := self.packed and self.packed.initial:
             initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
         sums = partial(self._sum, rows, bounds, batch, column, slot, turn, counts, initial)
-        totals: Sums = sums(self.microkernel)
+        totals = sums(self.microkernel)
         if isinstance(product.right, Matrices) and product.right.has_gaps:
             assert isinstance(totals, list)
             # A gap times a NaN or an infinity is NaN, in a group that the value does not belong to.
             with kernel.when(fold_tree(totals, SsaValue.__add__).is_nan().any(), totals, rarely=True):
-                totals[:] = sums(replace(self.microkernel, skips_gaps=True))
+                guarded = sums(replace(self.microkernel, skips_gaps=True))
+                assert isinstance(guarded, list)
+                totals[:] = guarded
 
         def finish(row: Index, vectors: Sequence[SsaValue]) -> None:
             sums = [self._scaled(total, slot + vector * kernel.lanes) for vector, total in enumerate(vectors)]

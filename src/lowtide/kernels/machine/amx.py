@@ -14,7 +14,7 @@ import numpy as np
 from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
-from lowtide.kernels.ssa.values import Offset, SsaValue
+from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 TILE_ROWS, ROW_BYTES = 16, 64
 _TILES, _TILE_BYTES, _LANE_BYTES = 8, TILE_ROWS * ROW_BYTES, 4
@@ -71,7 +71,7 @@ class _Tiles:
 class _PlainTiles(_Tiles):
     """What each instruction does, in plain vectors. The state is the address of the tiles."""
 
-    def _row(self, tile: int, row: Offset | int) -> SsaValue:
+    def _row(self, tile: int, row: Index) -> SsaValue:
         return self.code.address(self.state[0], row + tile * TILE_ROWS, ROW_BYTES)
 
     def _rows(self, tile: int, pointer: SsaValue, stride: SsaValue) -> Iterator[tuple[SsaValue, SsaValue]]:

@@ -162,7 +162,7 @@ class _ByHalves(_ByLane):
     ) -> None:
         dots, terms = replace(self, left=INT8), steps * self.depth
         for number, (half, row) in enumerate(itertools.product((0, 1), rows)):
-            halves = code.read(row, "i8", 2 * terms).shuffle(None, [*range(half, 2 * terms, 2)])
+            halves = code.read(row, "i8", 2 * terms).shuffle(None, list(range(half, 2 * terms, 2)))
             signed = halves if half else halves ^ self.left_shift
             left = signed.bitcast("i32", steps).shuffle(None, [step] * self.lanes)
             for index, right in enumerate(rights, number * len(rights)):
