@@ -6,7 +6,7 @@ import gc
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,12 +16,13 @@ from lowtide.errors import LowtideError, UnsupportedError, naming_method
 from lowtide.forking import delaying_fork
 from lowtide.formats import pte
 from lowtide.ir import Graph, ops
-from lowtide.ir.graph import Kept
 from lowtide.ir.limits import check_limits
+from lowtide.ir.sections import Function, has_sections, in_sections
 from lowtide.ir.signature import DEFAULT_METHOD, STATE_PREFIX, Signature
 from lowtide.passes.control import simplify_throughout, without_scans
 from lowtide.program import Program
 from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quantize
+from lowtide.quantize.heads import head_of, with_head
 from lowtide.quantize.packing import BITS, Packer, packed_precision
 from lowtide.quantize.streams import StreamCalibration, with_own_types
 from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
@@ -57,13 +58,13 @@ def compile(
     A dictionary of models gives a program with those methods. `example_inputs`, `calibration`, `dynamic_shapes` and
     `example_kwargs` are then dictionaries by method too.
     """
-    kept = get_target(target, precision, **options).kept  # a mistake here should not wait for the export
+    provisional = get_target(target, precision, **options)  # a mistake here should not wait for the export
     sources = _by_method(_Source(model, example_inputs, dynamic_shapes, example_kwargs, calibration))
     exported = {}
     for name, source in sources.items():
         with naming_method(name, sources):
             exported[name] = export(source.model, source.example_inputs, source.dynamic_shapes, source.example_kwargs)
-    methods = import_models(exported, kept)
+    methods = import_models(exported, provisional)
     del exported
     stored = (stored_precision(method.graph) for method in methods.values())
     precision = choose_precision(target, precision or next(filter(None, stored), None))
@@ -135,10 +136,10 @@ def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, e
 
 
 @_collector_paused()
-def import_models(exported: Mapping[str, Any], kept: Kept) -> dict[str, Imported]:
+def import_models(exported: Mapping[str, Any], target: Target | None) -> dict[str, Imported]:
     from lowtide.frontend import import_methods
 
-    methods = import_methods(exported, kept)
+    methods = import_methods(exported, target.kept if target else {}, takes_empty=bool(target and target.takes_empty))
     for name, method in methods.items():
         with naming_method(name, methods):
             methods[name] = method._replace(graph=simplify_throughout(method.graph))
@@ -146,8 +147,8 @@ def import_models(exported: Mapping[str, Any], kept: Kept) -> dict[str, Imported
     return methods
 
 
-def import_model(exported: Any, kept: Kept | None = None) -> tuple[Graph, Signature]:
-    return import_models({DEFAULT_METHOD: exported}, kept or {})[DEFAULT_METHOD]
+def import_model(exported: Any, target: Target | None = None) -> tuple[Graph, Signature]:
+    return import_models({DEFAULT_METHOD: exported}, target)[DEFAULT_METHOD]
 
 
 def stored_precision(graph: Graph) -> str | None:
@@ -212,21 +213,38 @@ def quantize_method(
     quantization: Quantization | None = None,
     shared: Shared | None = None,
 ) -> tuple[Graph, Accuracy | None]:
-    """`quantize_model` for a graph that may have state."""
-    shared = shared or Shared()
+    """`quantize_model` for a graph that may have state, or sizes that depend on values."""
+    shared, options = shared or Shared(), quantization or Quantization()
+    run = partial(quantize_model, target=target, precision=precision, quantization=quantization, packer=shared.packer)
     names = [*signature.output_names, *(STATE_PREFIX + tensor.name for tensor in signature.written)]
-    run = partial(
-        quantize_model, graph, target, precision, quantization=quantization, output_names=names, packer=shared.packer
-    )
-    if not signature.state or calibration is None:
-        return run(calibration)
+    if calibration is None or not (signature.state or has_sections(graph)):
+        return run(graph, calibration=calibration, output_names=names)
+    stream = StreamCalibration(graph, signature, shared.state, _simulated)
+    batches = stream.batches(calibration) if signature.state else calibration
+    if not has_sections(graph):
+        quantized, accuracy = run(graph, calibration=batches, output_names=names)
+        counts = len(signature.input_names), len(signature.output_names)
+        return with_own_types(quantized, graph, options, *counts), accuracy and stream.judged(
+            quantized, accuracy, options
+        )
+    graph = without_scans(graph)
+    if not (head := head_of(graph)).outputs or options.integer_io or options.channels_last_io:
+        raise UnsupportedError(
+            "where sizes depend on values, only the layers before them are quantized: the model needs such a layer, "
+            "and cannot have integer_io or channels_last_io"
+        )
+    quantized, accuracy = run(head, calibration=batches, output_names=[str(node.origin) for node in head.outputs])
+    graph = with_head(graph, head, with_own_types(quantized, head, options, 0, 0))
+    return graph, accuracy and replace(accuracy, snr=[min(accuracy.snr)] * len(signature.output_names))
+
+
+def _simulated(graph: Graph) -> Function:
     from lowtide.frontend.simulation import Simulation
 
-    stream = StreamCalibration(graph, signature, shared.state, Simulation)
-    quantized, accuracy = run(stream.batches(calibration))
-    options = quantization or Quantization()
-    plain_state = with_own_types(quantized, graph, options, len(signature.input_names), len(signature.output_names))
-    return plain_state, accuracy and stream.judged(quantized, accuracy, options)
+    if has_sections(graph):
+        return in_sections(graph, lambda section, _: _simulated(section))
+    simulation = Simulation(graph)
+    return lambda *arrays: simulation.run(arrays)
 
 
 def emit(

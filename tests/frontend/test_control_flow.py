@@ -211,6 +211,25 @@ def test_a_cache_that_an_item_indexes():
     assert_streams_match(model, calls(), "cpu")
 
 
+@pytest.mark.parametrize("precision", ["int8", "w8"])
+def test_the_layers_before_a_count_are_quantized(precision):
+    model = Net(lambda m, x, n: m.b(m.a(x).relu()).sigmoid()[x[:, 0] > 0], 64)
+    calibration = [(torch.randn(20, 64), torch.tensor(0)) for _ in range(8)]
+    program, call = lowtide.compile(model, calibration[0], "cpu", precision, calibration), calls(width=64)[0]
+    assert 20 < program.report.to_dict()["accuracy"]["snr_db"] < 80
+    assert_results_match(program.run(*call), pytorch_results(model, call), 0.02)
+
+
+def test_a_model_with_a_branch_and_a_loop_is_quantized():
+    def function(m, x, n):
+        y = cond(n > 0, lambda x: m.b(x), lambda x: -x, (m.a(x),))
+        return m.b(scan(lambda total, row: (m.a(total).tanh() + row, total + 1), y[0] * 1, y)[1])
+
+    model = Net(function)
+    program = lowtide.compile(model, calls()[0], "cpu", "int8", calls() * 3)
+    assert_results_match(program.run(*calls()[0]), lowtide.compile(model, calls()[0]).run(*calls()[0]), 0.05)
+
+
 def test_counts_that_the_model_does_not_allow_are_refused():
     x, n = calls()[0]
     with pytest.raises(InputError, match="gives 5, where the model allows 0 to 4"):

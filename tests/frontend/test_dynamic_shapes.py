@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.oracle import assert_graph_matches, graph_of
+from support.oracle import assert_graph_matches, assert_results_match, graph_of, pytorch_results
 from torch.export import Dim
 
+import lowtide
 from lowtide.errors import LowtideError, UnsupportedError
 from lowtide.ir import dims
 from lowtide.ir.rewrite import specialize
@@ -185,3 +186,24 @@ def test_a_decision_that_changes_nothing_at_one_is_accepted(source):
 
 def test_a_comparison_of_sizes_is_an_operand():
     check_sizes(vector_case("x * (n > 3)"), {0: Dim("n", min=2, max=16)}, [(2, 3), (5, 3)])
+
+
+@pytest.mark.parametrize(
+    ("case", "axes", "least"),
+    [
+        (image_case("self.layer(x).relu().mean((2, 3)).softmax(1)", "nn.Conv2d(4, 3, 3, padding=1)"), (0, 3), (0, 1)),
+        (image_case("self.layer(x), x.flatten(0, 2), x.sum((0, 2))", "nn.Linear(16, 3)"), (0, 2), (0, 0)),
+        (image_case("F.scaled_dot_product_attention(x, x, F.layer_norm(x, [16]))"), (2,), (0,)),
+        (image_case("x[:, :, -1:] * 2"), (0, 2), (0, 1)),
+        (image_case("x * 2 if x.shape[0] > 0 else x.sum()"), (0,), (1,)),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_a_size_may_be_zero_on_cpu_where_the_model_allows_it(case, axes, least):
+    model, (x,) = case.build()
+    program = lowtide.compile(model, (x,), dynamic_shapes=({axis: Dim(f"size{axis}", max=20) for axis in axes},))
+    (type,) = program.inputs.values()
+    assert tuple(dims.lower_bound(type.shape[axis]) for axis in axes) == least
+    for axis, size in zip(axes, least, strict=True):
+        inputs = (x.narrow(axis, 0, size),)
+        assert_results_match(program.run(*inputs), pytorch_results(model, inputs))

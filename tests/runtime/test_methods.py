@@ -5,8 +5,10 @@ import pytest
 import torch
 from support.stateful import Stateful
 from torch import nn
+from typer.testing import CliRunner
 
 import lowtide
+from lowtide.cli import app
 from lowtide.errors import UnsupportedError
 
 WIDTH = 256
@@ -99,3 +101,23 @@ def test_mistakes_name_the_method():
     models["recall"].memory = torch.zeros(1, WIDTH)
     with pytest.raises(UnsupportedError, match="'store' and 'recall' give 'memory' other values"):
         lowtide.compile(models, inputs)
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models, inputs = methods()
+    for name in ("store", "recall"):
+        torch.export.save(torch.export.export(models[name], inputs[name]), f"{name}.pt2")
+    np.save("x.npy", inputs["recall"][0])
+    np.savez("data.npz", **{"store.x": np.ones((4, 3, WIDTH)), "recall.x": inputs["recall"][0]})
+
+    def command(line):
+        return CliRunner().invoke(app, line.split(), catch_exceptions=False).output
+
+    assert "Method 'recall'" in command("compile store=store.pt2 recall=recall.pt2 -p w8 --calibration data.npz")
+    command("run store.pte x.npy --method recall -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), models["recall"](*inputs["recall"]), atol=0.02)
+    assert "State: memory (1.0 KiB)" in command("inspect store.pte --method store")
+    assert "calls: median" in command("bench store.pte --method store --seconds 0 --profile")
+    with pytest.raises(lowtide.LowtideError, match="--method"):
+        command("run store.pte x.npy")

@@ -28,14 +28,15 @@ def command(
     import numpy as np
 
     from lowtide.cli.tensors import random_inputs, read_inputs
+    from lowtide.runtime.cpu.payloads import read_cpu_method
     from lowtide.runtime.cpu.profile import format_profile, profile_program
-    from lowtide.runtime.model import chosen, load, read_cpu_payload, read_signature
+    from lowtide.runtime.model import chosen, load
 
     source: str | bytes = model
     if model.startswith("timm:") or model.endswith(".pt2"):
-        from lowtide.cli.models import compile_model
+        from lowtide.cli.models import by_method, compile_models
 
-        source = compile_model(model, options).to_bytes()
+        source = compile_models(by_method([model]), options).to_bytes()
     elif options != CompileOptions():
         raise LowtideError(f"{model} is compiled already, so the options for compiling would have no effect")
     start = time.perf_counter()
@@ -47,8 +48,9 @@ def command(
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}
     steps = []
     if profile:
-        state = [np.array(tensor.initial, order="C") for tensor in read_signature(source, method).state]
-        steps = profile_program(read_cpu_payload(source, method), [*arrays, *state], threads, seconds)
+        payload, signature = read_cpu_method(source, method)
+        state = [np.array(tensor.initial, order="C") for tensor in signature.state]
+        steps = profile_program(payload, [*arrays, *state], threads, seconds)
     if as_json:
         extras = {"calls": len(times)} | ({"steps": list(map(asdict, steps))} if profile else {})
         print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | extras))

@@ -6,12 +6,15 @@ import difflib
 import importlib.util
 import os
 import sys
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from lowtide import compiler
 from lowtide.cli.options import CompileOptions
 from lowtide.cli.tensors import read_tensors
 from lowtide.errors import LowtideError
+from lowtide.ir.signature import DEFAULT_METHOD
 from lowtide.program import Program
 from lowtide.targets import get_target
 
@@ -31,10 +34,37 @@ def read_calibration(options: CompileOptions) -> Any:
     return None if options.calibration is None else read_tensors(options.calibration)
 
 
-def compile_model(name: str, options: CompileOptions) -> Program:
-    calibration = read_calibration(options)
+def by_method(arguments: Sequence[str]) -> dict[str, str]:
+    """The models that METHOD=MODEL names. One without a method is `forward`."""
+    models: dict[str, str] = {}
+    for argument in arguments:
+        method, _, model = argument.partition("=")
+        if not (model and method.isidentifier()) or Path(argument).is_file():
+            method, model = DEFAULT_METHOD, argument
+        if method in models:
+            raise LowtideError(f"two models are given for the method {method!r}: name each, as in METHOD={model}")
+        models[method] = model
+    return models
+
+
+def _calibration_by_method(methods: Collection[str], options: CompileOptions) -> Any:
+    """With several methods, each array's name starts with its method's and a dot."""
+    arrays = read_calibration(options)
+    if arrays is None or len(methods) == 1:
+        return dict.fromkeys(methods, arrays)
+    grouped: dict[str, dict[str, Any]] = {}
+    for key, array in arrays.items():
+        method, _, name = key.partition(".")
+        if method not in methods:
+            raise LowtideError(f"name each array in {options.calibration} METHOD.INPUT, with one of {list(methods)}")
+        grouped.setdefault(method, {})[name] = array
+    return grouped
+
+
+def compile_models(models: Mapping[str, str], options: CompileOptions) -> Program:
+    calibration = _calibration_by_method(models, options)
     return compiler.compile(
-        export_model(name, options),
+        {method: export_model(name, options) for method, name in models.items()},
         target=options.target,
         precision=options.precision,
         calibration=calibration,

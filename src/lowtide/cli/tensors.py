@@ -14,7 +14,7 @@ import numpy as np
 from lowtide.errors import InputError, LowtideError
 from lowtide.files import write_atomically
 from lowtide.ir import TensorType
-from lowtide.ir.dims import lower_bound
+from lowtide.ir.dims import bind, symbols_of
 from lowtide.ir.types import BFLOAT16
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
@@ -73,7 +73,7 @@ def random_inputs(types: Mapping[str, TensorType]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     arrays = []
     for type in types.values():
-        shape = tuple(map(lower_bound, type.shape))
+        shape = tuple(bind(dim, {it.name: max(it.low, 1) for it in symbols_of(dim)}) for dim in type.shape)
         values = random.standard_normal(shape) if type.real.is_float else np.ones(shape)
         arrays.append(type.quant.quantize(values) if type.quant else np.asarray(values, type.dtype))
     return arrays

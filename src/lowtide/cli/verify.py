@@ -34,7 +34,10 @@ def command(
     if inputs:
         arrays, source = read_inputs(inputs, subject.inputs), ", ".join(map(str, inputs))
     elif calibration:
-        arrays, source = next(samples(calibration, subject.original.inputs)), "the first calibration sample"
+        arrays, source = (
+            next(samples(calibration, subject.original.inputs[: len(subject.inputs)])),
+            "the first calibration sample",
+        )
     else:
         arrays, source = varied_inputs(tensors_of(exported.example_inputs), subject.inputs), "example inputs"
     arrays = subject.checked(arrays)

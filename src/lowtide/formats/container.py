@@ -76,7 +76,7 @@ def pack(flatbuffer: bytearray, blobs: Sequence[Blob]) -> memoryview:
     file[HEADER_SIZE:flatbuffer_size] = flatbuffer[8:]
     for offset, blob in zip(offsets, blobs, strict=True):
         pieces = blob if isinstance(blob, Pieces) else Pieces([(0, as_array(blob))], blob_size(blob))
-        pieces.write(file[start + offset :])
+        pieces.move_to(file[start + offset :])
     reseal(file)
     return file.toreadonly()
 

@@ -24,7 +24,7 @@ from lowtide.frontend.conditions import Point, parse, source
 from lowtide.frontend.origins import origin_of, source_line
 from lowtide.frontend.program import labelled_inputs, traced_arguments
 from lowtide.frontend.snapshots import has_values, preserved
-from lowtide.frontend.symbols import LARGER_MINIMUM, declare_symbols
+from lowtide.frontend.symbols import LARGER_MINIMUM, declare_symbols, is_zero_in_bounds
 from lowtide.frontend.writes import held_tensors, large_weights
 
 _GAINS = (1, -8)  # both signs, and values that a clamp would limit
@@ -80,16 +80,25 @@ def check_small_sizes(exported: ExportedProgram, model: torch.nn.Module | None, 
         if symbols.cover(condition)
         for point in conditions.small_failures(condition, symbols.allowed)
     }
-    if not doubts:
+    may_be_zero = [it for it in symbols.dims if model is not None and is_zero_in_bounds(exported, it)]
+    if not doubts and not may_be_zero:
         return
     compiled, reference = _graph_function(exported, keeps_axes=True), model
     if reference is None:
         reference = _graph_function(exported, keeps_axes=False)
     with nullcontext(lambda: None) if model is None else preserved(model, large_weights(exported)) as reset:
-        for point, (condition, cause) in doubts.items():
-            example = _arguments(exported, dict(point))
+
+        def agree_at(point: Point) -> bool:
+            example = _arguments(exported, point)
             tried = (example, *(trials.varied(example, gain) for gain in _GAINS))
-            if not all(_matches(compiled, reference, arguments, reset) for arguments in tried):
+            return all(_matches(compiled, reference, arguments, reset) for arguments in tried)
+
+        for symbol in may_be_zero:  # a test for 0 is taken to be false even before it is recorded
+            if not agree_at(conditions.typical(symbols.allowed) | {symbol.name: 0}):
+                bounds = exported.range_constraints[symbol]
+                exported.range_constraints[symbol] = type(bounds)(1, bounds.upper)
+        for point, (condition, cause) in doubts.items():
+            if not agree_at(dict(point)):
                 raise UnsupportedError(
                     f"{cause} was traced for {symbols.spell(condition)}, and the model gives another result where "
                     f"{symbols.locate(condition, dict(point))}. {LARGER_MINIMUM}"

@@ -185,6 +185,10 @@ def _failures(condition: Condition, points: Mapping[str, np.ndarray]) -> Iterato
             yield {name: int(size.flat[index]) for name, size in zip(points, sizes, strict=True)}
 
 
+def typical(allowed: Allowed) -> Point:
+    return {name: sizes[: _TYPICAL + 1][-1] for name, sizes in allowed.items()}
+
+
 def small_failures(condition: Condition, allowed: Allowed) -> Iterator[Point]:
     """Points at which the condition is false: one size is among its first, and the others are typical or least."""
     for position in (_TYPICAL, 0):

@@ -57,7 +57,7 @@ def _cond(run: Run, predicate: Any, then: fx.GraphModule, otherwise: fx.GraphMod
         return [as_node(it) for it in run(then if flag.data else otherwise, operands) if it is not None]
     branches = [_Body(run, block, (), operands) for block in (then, otherwise)]
     written, count = sorted(branches[0].written | branches[1].written), len(branches[0].results)
-    bodies = tuple(it.graph([*it.results, *(it.values[at].read() for at in written)]) for it in branches)
+    bodies = tuple(it.graph([*it.results, *(as_node(it.values[at]) for at in written)]) for it in branches)
     results = control.call(control.Cond(0, bodies), [flag, *branches[0].captured])
     for at, value in zip(written, results[count:], strict=True):
         operands[at].write(value)

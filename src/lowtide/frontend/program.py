@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +20,11 @@ from lowtide.frontend.nesting import tree_of
 from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.sizes import Sizes
-from lowtide.frontend.symbols import declare_symbols
+from lowtide.frontend.symbols import allow_empty, declare_symbols
 from lowtide.frontend.writes import likely_written
-from lowtide.ir import Graph, Node, TensorType, build
-from lowtide.ir.dims import Symbolic
+from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir.control import all_nodes
+from lowtide.ir.dims import Symbol, Symbolic, symbols_of, upper_bound
 from lowtide.ir.graph import Kept
 from lowtide.ir.sections import Bind
 from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, Signature, Tree
@@ -40,14 +41,19 @@ def import_program(exported: ExportedProgram, kept: Kept | None = None) -> Impor
     return import_methods({DEFAULT_METHOD: exported}, kept or {})[DEFAULT_METHOD]
 
 
-def import_methods(methods: Mapping[str, ExportedProgram], kept: Kept) -> dict[str, Imported]:
-    """A buffer that any of the methods writes is state in each that has a buffer of that name."""
+def import_methods(
+    methods: Mapping[str, ExportedProgram], kept: Kept, *, takes_empty: bool = False
+) -> dict[str, Imported]:
+    """A buffer that any of the methods writes is state in each that has a buffer of that name.
+
+    With `takes_empty`, a dynamic size may be 0 wherever the model is known to allow that.
+    """
 
     def attempt(state: set[str]) -> tuple[list[Imported], set[str]]:
         outcomes = []
         for name, exported in methods.items():
             with naming_method(name, methods):
-                outcomes.append(_import(exported, state, kept))
+                outcomes.append(_import_widest(exported, state, kept, takes_empty))
         return [imported for imported, _ in outcomes], {name for _, written in outcomes for name in written}
 
     guess = {name for exported in methods.values() for name in likely_written(exported)}
@@ -77,12 +83,46 @@ def _require_one_state(methods: Mapping[str, Imported]) -> None:
                 )
 
 
-def _import(exported: ExportedProgram, state: set[str], kept: Kept) -> tuple[Imported, set[str]]:
+def _import_widest(
+    exported: ExportedProgram, state: set[str], kept: Kept, takes_empty: bool
+) -> tuple[Imported, set[str]]:
+    """A size starts at 1 after all if a window slides along it, or if the import needs that."""
+    labelled = labelled_inputs(exported)
+    symbols = declare_symbols(exported, labelled)
+    empty = allow_empty(exported, labelled, symbols) if takes_empty else set()
+    while empty:
+        widened = {it: Symbol(str(symbols.dims[it]), 0, upper_bound(symbols.dims[it])) for it in empty}
+        try:
+            imported, written = _import(exported, state, kept, Sizes(symbols.dims | widened, exported))
+        except UnsupportedError:
+            break
+        windowed = _windowed_symbols(imported.graph)
+        if windowed.isdisjoint(widened.values()):
+            return imported, written
+        empty = {it for it in empty if widened[it] not in windowed}
+    return _import(exported, state, kept, Sizes(symbols.dims, exported))
+
+
+def _windowed_symbols(graph: Graph) -> set[Symbol]:
+    return {
+        it
+        for node in all_nodes(graph)
+        for axis in _windowed_axes(node.op)
+        for it in symbols_of(node.inputs[0].shape[axis])
+    }
+
+
+def _windowed_axes(op: ops.Op) -> Sequence[int]:
+    if isinstance(op, ops.Conv):
+        return op.spatial_axes
+    return op.axes if isinstance(op, ops.Pool | ops.PoolIndices | ops.Resize) else ()
+
+
+def _import(exported: ExportedProgram, state: set[str], kept: Kept, sizes: Sizes) -> tuple[Imported, set[str]]:
     """Also gives the buffers that the program writes. The graph is right only if those are in `state`."""
     examples = traced_arguments(exported)
     parameters = _parameters(exported, examples)
     labelled = labelled_inputs(exported)
-    sizes = Sizes(declare_symbols(exported, labelled).dims, exported)
     inputs = tuple(_input(label, example, sizes) for label, example in labelled.items())
 
     nodes = iter(inputs)

@@ -38,7 +38,7 @@ def watching(model: torch.nn.Module) -> Iterator[list[str]]:
                 if id(leaf) not in real_buffers or after.leaves.get(path) is not leaf:
                     changed.append(path)  # it is not just another name for a buffer
             elif isinstance(assigned := attrgetter(path)(model), torch.Tensor):
-                owner, _, name = path.rpartition(".")
+                owner, name = path.rpartition(".")[::2]
                 setattr(model.get_submodule(owner), name, assigned.clone())  # export fails if it is an input itself
 
     # Tracing puts stand-ins in place of parameters and buffers, but writes for real into a tensor found elsewhere.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,16 +77,43 @@ def declare_symbols(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor
     return symbols
 
 
+def allow_empty(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor], symbols: Symbols) -> set[Any]:
+    """The symbols that may be 0 too: their bounds say so, and all that tracing relied on holds there."""
+    candidates = [
+        it for it in symbols.dims if symbols.allowed[it.name][:2] == range(1, 3) and is_zero_in_bounds(exported, it)
+    ]
+    if not candidates:
+        return set()
+    relied_on = [*map(_Lenient().visit, [*_guards(exported, inputs), *_assertions(exported)])]
+    relied_on += map(parse, {_slice_size(call) for call in _slices(exported)})
+    empty: set[Any] = set()
+    allowed = dict(symbols.allowed)
+    for symbol in candidates:
+        if _holds_at_zero(filter(symbols.cover, relied_on), symbol.name, allowed):
+            allowed[symbol.name] = range(allowed[symbol.name].stop)
+            empty.add(symbol)
+    return empty
+
+
+def is_zero_in_bounds(exported: ExportedProgram, symbol: Any) -> bool:
+    return symbol in exported.range_constraints and bool(exported.range_constraints[symbol].lower == 0)
+
+
+def _holds_at_zero(relied_on: Iterable[Condition], name: str, allowed: Mapping[str, range]) -> bool:
+    at_zero = {other: _without_one(sizes) for other, sizes in allowed.items()} | {name: range(1)}
+    return all(conditions.judge(it, at_zero) is True for it in relied_on if name in conditions.names(it))
+
+
 def _guards(exported: ExportedProgram, inputs: Mapping[str, torch.Tensor]) -> Iterator[Condition]:
     specs = [spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
     positions = [position for position, spec in enumerate(specs) if isinstance(spec, TensorArgument)]
     # This is how a strict export names its inputs.
-    numbered = {("flat_args", str(at)): tensor for at, tensor in zip(positions, inputs.values(), strict=True)}
+    numbered = {f"flat_args_{at}": tensor for at, tensor in zip(positions, inputs.values(), strict=True)}
 
     def size(match: re.Match[str]) -> str:
         path = [key.strip("'\"") for key in match[1][1:-1].split("][")]
         # The name of a `**kwargs` parameter is no part of a label.
-        tensor = numbered.get(tuple(path), inputs.get("_".join(path), inputs.get("_".join(path[1:]))))
+        tensor = {**inputs, **numbered}.get("_".join(path), inputs.get("_".join(path[1:])))
         return match[0] if tensor is None else source(tensor.shape[int(match[2])])
 
     for code in exported._guards_code:
@@ -146,8 +173,7 @@ def _require(condition: Condition, symbols: Symbols) -> None:
 
 def _require_whole_slices(exported: ExportedProgram, symbols: Symbols) -> None:
     """PyTorch takes `x[:2]` to have two rows, without a guard, and builds that size into all that follows."""
-    slices = calls_of(exported.graph_module, torch.ops.aten.slice.Tensor, torch.ops.aten.slice_copy.Tensor)
-    for text, call in {_slice_condition(call): call for call in slices}.items():
+    for text, call in {_slice_size(call, unless_empty=True): call for call in _slices(exported)}.items():
         condition = parse(text)
         for point in conditions.small_failures(condition, symbols.allowed) if symbols.cover(condition) else ():
             raise UnsupportedError(
@@ -156,7 +182,12 @@ def _require_whole_slices(exported: ExportedProgram, symbols: Symbols) -> None:
             )
 
 
-def _slice_condition(call: fx.Node) -> str:
+def _slices(exported: ExportedProgram) -> Iterator[fx.Node]:
+    return calls_of(exported.graph_module, torch.ops.aten.slice.Tensor, torch.ops.aten.slice_copy.Tensor)
+
+
+def _slice_size(call: fx.Node, *, unless_empty: bool = False) -> str:
+    """The condition that the slice is as long as it was traced to be."""
     given = list(fx.map_arg(call.args, lambda node: node.meta["val"]))
     x, axis, start, end, step = given + [
         argument.default_value for argument in call.target._schema.arguments[len(given) :]
@@ -167,4 +198,5 @@ def _slice_condition(call: fx.Node) -> str:
         return f"min(max({source(index)} + ({source(index)} < 0) * {length}, 0), {length})"
 
     span = f"max({length if end is None else clipped(end)} - {0 if start is None else clipped(start)}, 0)"
-    return f"{length} < 1 or ({span} + {step} - 1) // {step} == {source(call.meta['val'].shape[axis])}"
+    is_whole = f"({span} + {step} - 1) // {step} == {source(call.meta['val'].shape[axis])}"
+    return f"{length} < 1 or {is_whole}" if unless_empty else is_whole

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +11,18 @@ import numpy as np
 class Pieces:
     """`size` bytes, which are zero but for each array at its offset. An array may have any strides."""
 
-    arrays: Sequence[tuple[int, np.ndarray]]
+    arrays: list[tuple[int, np.ndarray]]
     size: int
 
     def __len__(self) -> int:
         return self.size
 
-    def write(self, zeroed: bytearray | memoryview) -> None:
-        for offset, array in self.arrays:
+    def move_to(self, zeroed: bytearray | memoryview) -> None:
+        """It lets go of each array once that is written, so weights that nothing else holds are never there twice."""
+        assert self.arrays, "these pieces have been moved already"
+        self.arrays.sort(key=lambda piece: piece[1].nbytes)  # the largest are surest to go back to the system
+        while self.arrays:
+            offset, array = self.arrays.pop()
             np.ndarray(array.shape, array.dtype, zeroed, offset)[...] = array
 
 

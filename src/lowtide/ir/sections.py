@@ -58,8 +58,8 @@ class _Section:
 
 
 def _bindings(graph: Graph) -> list[tuple[Dim, Node]]:
-    bound = (node for node in graph.outputs if isinstance(node.op, Bind))
-    return list({pair: None for node in bound for pair in zip(node.op.sizes, node.inputs[1:], strict=True)})
+    bound = (zip(it.op.sizes, it.inputs[1:], strict=True) for it in graph.outputs if isinstance(it.op, Bind))
+    return list({pair: None for pairs in bound for pair in pairs})
 
 
 def _split(graph: Graph, bindings: Sequence[tuple[Dim, Node]]) -> list[_Section]:

@@ -137,7 +137,7 @@ def encode_graphs(graphs: Sequence[Graph]) -> list[Tail]:
 def encode_graph(graph: Graph) -> bytearray:
     (payload,) = encode_graphs([graph])
     result = bytearray(len(payload))
-    payload.whole.write(result)
+    payload.whole.move_to(result)
     return result
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.rewrite import transform
+from lowtide.ir.sections import Function
 from lowtide.ir.signature import Signature
 from lowtide.ir.sizes import sizes_of
 from lowtide.quantize.accuracy import Tally, decibels
-from lowtide.quantize.calibrate import Simulation
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.options import Quantization
 from lowtide.quantize.parts import label
@@ -27,7 +27,7 @@ _MOST_JUDGED = 1 << 24  # values of the outputs, past which no further call is r
 class Stream:
     """Runs a method's graph call after call. `state` has the values by name, and is updated."""
 
-    def __init__(self, run: Callable[..., Sequence[np.ndarray]], signature: Signature, state: dict[str, np.ndarray]):
+    def __init__(self, run: Function, signature: Signature, state: dict[str, np.ndarray]) -> None:
         self._run, self._signature, self.state = run, signature, state
 
     def arguments(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -42,15 +42,14 @@ class Stream:
 
 class StreamCalibration:
     def __init__(
-        self, graph: Graph, signature: Signature, state: dict[str, np.ndarray], simulate: Callable[[Graph], Simulation]
+        self, graph: Graph, signature: Signature, state: dict[str, np.ndarray], simulate: Callable[[Graph], Function]
     ) -> None:
         self._graph, self._signature, self._simulate = graph, signature, simulate
         self._start, self._state = dict(state), state
         self._first_calls: list[list[np.ndarray]] = []
 
     def _stream(self, graph: Graph, state: dict[str, np.ndarray]) -> Stream:
-        simulation = self._simulate(graph)
-        return Stream(lambda *arrays: simulation.run(arrays), self._signature, state)
+        return Stream(self._simulate(graph), self._signature, state)
 
     def batches(self, calibration: Any) -> Iterator[list[np.ndarray]]:
         """Each of the user's calls, with the state that the float model has before it."""

@@ -24,6 +24,7 @@ _SHAPE = {
     "note": str,
     "inputs": [_TENSOR],
     "outputs": [_TENSOR],
+    "state": [{"name": str, "type": str, "bytes": int, "written": bool}],
     "partitions": [{"backend": str, "operations": int, "payload_bytes": int, "estimates": {str: int}}],
     "host_kernels": {str: int},
     "fallbacks": [_ORIGIN | {"limit": str, "remedy": str, "node": int}],
@@ -50,7 +51,7 @@ class Report:
     """`str` gives it in full, and `summary` in a few lines that still name every fallback and each widened layer."""
 
     def __init__(self, data: dict[str, Any]) -> None:
-        data = {"accuracy": None} | data if isinstance(data, dict) else data  # a file of format version 1 has none
+        data = {"accuracy": None, "state": []} | data if isinstance(data, dict) else data  # older files lack these
         valid = _has_shape(data, _SHAPE) and all(
             0 <= source < position for position, node in enumerate(data["graph"]) for source in node["inputs"]
         )

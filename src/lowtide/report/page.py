@@ -42,6 +42,7 @@ def _tables(data: Data) -> list[str]:
         for entry in data["fallbacks"]
     ]
     tensors = [(side, each["name"], each["type"]) for side in ("input", "output") for each in data[f"{side}s"]]
+    tensors += [("state", each["name"], each["type"]) for each in data["state"]]
     rewrites = [(text.origin(entry), entry["limit"], ", ".join(entry["rules"])) for entry in data["rewrites"]]
     widened = [(text.origin(it), it["tensor"], it["dtype"]) for it in (data["accuracy"] or {}).get("widened", ())]
     return [

@@ -11,6 +11,7 @@ from lowtide.ir.graph import Origin
 Data: TypeAlias = dict[str, Any]
 
 _ESTIMATES = {"cycles": "cycles", "sram_bytes": "SRAM", "flash_bytes": "flash"}
+_MOST_NAMES = 3
 _MEMORY = {"weight_bytes": "weights", "activation_bytes": "live activations", "arena_bytes": "runtime arena"}
 
 
@@ -42,6 +43,12 @@ def memory(data: Data) -> str:
     return ", ".join(f"{label} {byte_size(data['memory'][key])}" for key, label in _MEMORY.items())
 
 
+def state(buffers: list[Data]) -> str:
+    more = f" and {len(buffers) - _MOST_NAMES:,} more" if len(buffers) > _MOST_NAMES else ""
+    names = ", ".join(buffer["name"] for buffer in buffers[:_MOST_NAMES])
+    return f"State: {names}{more} ({byte_size(sum(buffer['bytes'] for buffer in buffers))})"
+
+
 def estimates(values: dict[str, int]) -> str:
     def shown(key: str, value: int) -> str:
         label = _ESTIMATES.get(key, key.removesuffix("_bytes").replace("_", " "))
@@ -71,6 +78,8 @@ def _summary_lines(data: Data) -> Iterator[str]:
         yield accuracy(data["accuracy"])
         yield from _widened_lines(data["accuracy"]["widened"])
     yield f"Memory: {memory(data)}"
+    if data["state"]:
+        yield state(data["state"])
     if data["estimates"]:
         yield f"Estimates: {estimates(data['estimates'])}"
     if data["note"]:
@@ -87,6 +96,7 @@ def _summary_lines(data: Data) -> Iterator[str]:
 def _detail_lines(data: Data) -> Iterator[str]:
     for side in ("input", "output"):
         yield from (f"{side.title()} {tensor['name']}: {tensor['type']}" for tensor in data[f"{side}s"])
+    yield from (f"State {it['name']}: {it['type']}{'' if it['written'] else ', only read'}" for it in data["state"])
     for number, part in enumerate(data["partitions"]):
         facts = [part["backend"], counted(part["operations"], "operation"), byte_size(part["payload_bytes"])]
         yield f"Partition {number}: {', '.join(filter(None, [*facts, estimates(part['estimates'])]))}"

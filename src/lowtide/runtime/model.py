@@ -11,17 +11,16 @@ import numpy as np
 from lowtide.errors import FormatError, InputError, LowtideError
 from lowtide.forking import delaying_fork
 from lowtide.formats import pte
-from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, Signature, choose_method
+from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, choose_method
 from lowtide.ir.types import TensorType
 from lowtide.report import Report
 from lowtide.report.methods import MethodsReport
 from lowtide.runtime.delegate import CPU_BACKEND, Runner
 from lowtide.runtime.inputs import checked_inputs
-from lowtide.runtime.manifest import read_manifest
 from lowtide.runtime.methods import Method, read_methods
 from lowtide.runtime.reading import Source, read_file
 
-__all__ = ["Model", "Source", "chosen", "load", "read_cpu_payload", "read_file", "read_report", "read_signature"]
+__all__ = ["Model", "Source", "chosen", "load", "read_cpu_payload", "read_file", "read_report"]
 
 
 class Model:
@@ -129,11 +128,6 @@ def read_cpu_payload(source: Source, method: str | None = None) -> memoryview:
         case [call] if call.backend == CPU_BACKEND:
             return call.payload
     raise LowtideError("this takes a program for the cpu target: compile the model with --target cpu")
-
-
-def read_signature(source: Source, method: str | None = None) -> Signature:
-    """It has the method's state, with the initial values."""
-    return read_manifest(pte.read_program(read_file(source), method)).signature
 
 
 @delaying_fork()

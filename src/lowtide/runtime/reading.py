@@ -41,7 +41,7 @@ class Rereader:
         self._copy: weakref.ref[Any] | None = None
 
     def payload(self, method: str) -> memoryview:
-        memory = self._copy and self._copy()
+        memory = self._copy() if self._copy else None
         file = read_file(self._source) if memory is None else memoryview(memory).toreadonly()
         if container.stated_checksum(file) != self._checksum:
             raise LowtideError("the file changed while it was being loaded: load it again")

@@ -30,7 +30,7 @@ def is_zero(values: np.ndarray) -> bool:
 
 def _own_copy(values: np.ndarray) -> np.ndarray:
     """Aligned for any kernel. Zeros take no memory until they are written."""
-    array = np.ndarray(values.shape, values.dtype, container.allocate(values.nbytes + pte.SLACK))
+    array: np.ndarray = np.ndarray(values.shape, values.dtype, container.allocate(values.nbytes + pte.SLACK))
     is_one_value = not any(values.strides)
     if not (is_one_value and is_zero(values.flat[:1])):
         array[...] = values
@@ -100,7 +100,7 @@ class State:
         return self._arrays[name]
 
     def _claim_memory(self) -> None:
-        last = self._turns.last_caller and self._turns.last_caller()
+        last = self._turns.last_caller() if self._turns.last_caller else None
         if last is not self:
             if last is not None:
                 last._take_copies()

@@ -83,6 +83,9 @@ class Target:
     dynamic: bool = False
     """Whether a model may have dynamic dimensions at all. `check` judges each node's."""
 
+    takes_empty: bool = False
+    """Whether a dynamic dimension may be 0."""
+
     falls_back: bool = True
     """Whether a refused node may run as a stock kernel. Otherwise it is an error, and `emit` gets the whole graph."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeGuard
 
 from lowtide.formats import pte
 from lowtide.ir import Graph, Node, Origin
@@ -17,7 +16,7 @@ from lowtide.passes.partition import Partition
 from lowtide.quantize import Accuracy
 from lowtide.quantize.accuracy import EXACT
 from lowtide.report.text import Data
-from lowtide.targets.base import Payload
+from lowtide.targets.base import Payload, Target
 from lowtide.targets.placement import Placement
 
 
@@ -74,10 +73,10 @@ def _fallbacks(placement: Placement) -> Iterator[tuple[Node, Origin, Refusal]]:
             yield from ((node, origin, why) for _, origin, why in _fallbacks(placement.branches[body]))
 
 
-def _is_host_work(placement: Placement, call: pte.Call) -> TypeGuard[pte.KernelCall]:
-    """A target that takes the whole graph updates its state itself."""
-    is_whole = placement.target.emit and not placement.target.falls_back
-    return isinstance(call, pte.KernelCall) and not is_whole
+def _host_kernels(target: Target, program: pte.StoredProgram) -> dict[str, int]:
+    if target.emit and not target.falls_back:  # it takes the whole graph, and updates its state itself
+        return {}
+    return dict(Counter(call.operator for call in program.calls if isinstance(call, pte.KernelCall)))
 
 
 def describe(
@@ -100,6 +99,10 @@ def describe(
         "note": placement.target.note,
         "inputs": _tensors(signature.input_names, graph.inputs),
         "outputs": _tensors(signature.output_names, graph.outputs),
+        "state": [
+            {"name": it.name, "type": str(node.type), "bytes": it.initial.nbytes, "written": it.is_written}
+            for it, node in zip(signature.state, graph.inputs[len(signature.input_names) :], strict=True)
+        ],
         "partitions": [
             {
                 "backend": payload.backend,
@@ -109,7 +112,7 @@ def describe(
             }
             for part, payload in zip(delegated, payloads, strict=True)
         ],
-        "host_kernels": dict(Counter(call.operator for call in program.calls if _is_host_work(placement, call))),
+        "host_kernels": _host_kernels(placement.target, program),
         "fallbacks": [
             _origin(origin) | {"limit": refusal.limit, "remedy": refusal.remedy, "node": positions[node]}
             for node, origin, refusal in _fallbacks(placement)

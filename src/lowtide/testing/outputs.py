@@ -8,7 +8,6 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from lowtide.frontend.foreign import torch_runner
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.types import FLOATS
 from lowtide.quantize.accuracy import errors
@@ -51,8 +50,8 @@ class Judge:
         if len(actual) != len(exact):
             yield f"it has {len(actual)} outputs, and PyTorch {len(exact)}"
             return
-        imported = torch_runner(subject.original)(*inputs) if subject.quantizes else exact
-        ideal = subject.run(torch_runner(subject.graph), inputs) if subject.quantizes else exact
+        imported = subject.evaluator(subject.original)(*inputs) if subject.quantizes else exact
+        ideal = subject.run(subject.evaluator(subject.graph), inputs) if subject.quantizes else exact
         steps = output_steps(subject.graph, exact)
         for i, name in enumerate(subject.signature.output_names):
             before = Comparison(imported[i], exact[i], Tolerance(least=self.tolerance.least).allowed(exact[i]))

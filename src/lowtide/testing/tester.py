@@ -24,7 +24,7 @@ from lowtide.testing.flows import Flow
 from lowtide.testing.operators import DELEGATE_CALL, Operators, parse_name
 from lowtide.testing.outputs import Judge, Tolerance
 from lowtide.testing.session import SESSION
-from lowtide.verification.reference import run_pytorch, tensors_of
+from lowtide.verification.reference import tensors_of
 from lowtide.verification.subject import Subject
 
 SESSION.reseed()  # for the tensors that a test file makes as it is imported
@@ -163,7 +163,7 @@ class Tester:
         qtol: float | None = None,
         reference: Literal["quantized", "float"] = "quantized",
     ) -> Self:
-        """Run on `inputs`, or the example inputs. Each further run shuffles their elements.
+        """Run on `inputs`, or the example inputs. Each further run shuffles their elements, and keeps any state.
 
         A float program is compared with PyTorch. A quantized one is compared with the exact result of its quantized
         graph, and that graph in turn with PyTorch; with `reference="float"`, it is compared with PyTorch directly.
@@ -176,6 +176,8 @@ class Tester:
         arrays = self._subject.checked(self._examples if inputs is None else tensors_of(inputs))
         judge = Judge(self._subject, Tolerance(atol, rtol, qtol, self.least_tolerance), reference)
         random = np.random.default_rng(self.seed)
+        self._model.reset()
+        self._subject.reset()
         for run in range(num_runs):
             is_calibration = self.calibration is None and all(map(np.array_equal, arrays, self._examples))
             if problems := list(judge.problems(arrays, *self._outputs(arrays), is_calibration=is_calibration)):
@@ -257,7 +259,7 @@ class Tester:
     def _outputs(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The program's, and PyTorch's."""
         with self._evaluating() as module:
-            return self._subject.run(self._model.run, arrays), run_pytorch(self.exported, arrays, module)
+            return self._subject.run(self._model.run, arrays), self._subject.pytorch(arrays, module)
 
 
 def _listed(names: Any) -> list[Any]:

@@ -21,6 +21,8 @@ class StatefulReference:
         self._state = {tensor.name: tensor.initial.copy() for tensor in signature.state}
 
     def __call__(self, arrays: Sequence[np.ndarray], module: Any = None) -> list[np.ndarray]:
+        if not self._state:
+            return run_pytorch(self._exported, arrays, module)
         module = self._exported.module(check_guards=False) if module is None else module
         restore = keep_buffers(module)
         try:

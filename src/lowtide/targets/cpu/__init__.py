@@ -49,6 +49,7 @@ def target(name: str, precision: str) -> Target:
         (expand_foreign,),
         constraints=constraints,
         dynamic=True,
+        takes_empty=True,
         has_control_flow=True,
         falls_back=False,
         prepare=partial(prepare, precision),
