@@ -14,7 +14,7 @@ from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
 from lowtide.targets.ethos_u import workarounds
 from lowtide.targets.ethos_u.maxima import rows_as_channels
-from lowtide.targets.ethos_u.transposes import quick_transpose
+from lowtide.targets.ethos_u.transposes import quick_transpose, shorten_middle_axis
 from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support, kernel_of
 from lowtide.targets.tosa.tensors import MAX_AXIS, Tensor
 
@@ -126,7 +126,7 @@ def _tune_for_u85(tensor: Tensor) -> Tensor:
 
 
 def _tune_for_u55(tensor: Tensor) -> Tensor:
-    return workarounds.for_u55(rows_as_channels(tensor))
+    return workarounds.for_u55(shorten_middle_axis(rows_as_channels(tensor)))
 
 
 U85 = Support(

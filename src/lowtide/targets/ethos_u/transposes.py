@@ -1,4 +1,4 @@
-"""The forms in which an Ethos-U85 transposes quickly. Its own way is slow with a very short or a very long axis."""
+"""The forms in which an Ethos-U transposes quickly."""
 
 from __future__ import annotations
 
@@ -8,14 +8,31 @@ from lowtide.ir.ops import reorder
 from lowtide.ir.types import INT8, INT16
 from lowtide.passes.pooling.limits import UNLIMITED
 from lowtide.targets.tosa.fixed_point import accumulator, rescale
-from lowtide.targets.tosa.tensors import MAX_RANK, Tensor, apply, constant, merged, reshape
+from lowtide.targets.tosa.tensors import MAX_AXIS, MAX_RANK, Tensor, apply, constant, merged, reshape
 
 _FEW_ROWS = 4
 _LONGEST_ROW, _BLOCK = 256, 16  # of the channels that one convolution interleaves
 _LONGEST_LAST_AXIS = 128
 
 
+def shorten_middle_axis(tensor: Tensor) -> Tensor:
+    """To rotate three axes, a U55 or U65 takes a command for each place along the middle one.
+
+    That axis moves with a neighbour, so the two can share their cells in any other way.
+    """
+    if tensor.operator != "TRANSPOSE" or (order := tensor.attributes["perms"]) not in ([1, 2, 0], [2, 0, 1]):
+        return tensor
+    (x,), alone = tensor.inputs, 0 if order[0] == 1 else 2
+    cells = x.size // x.shape[alone]
+    middle = next((size for size in range(2, x.shape[1]) if cells % size == 0 and cells // size <= MAX_AXIS), None)
+    if not middle:
+        return tensor
+    shape = (x.shape[0], middle, cells // middle) if alone == 0 else (cells // middle, middle, x.shape[2])
+    return reshape(apply("TRANSPOSE", reshape(x, shape), shape=reorder(shape, order), perms=order), tensor.shape)
+
+
 def quick_transpose(tensor: Tensor) -> Tensor:
+    """A U85's own way is slow with a very short or a very long axis."""
     if tensor.operator != "TRANSPOSE":
         return tensor
     (x,) = tensor.inputs
