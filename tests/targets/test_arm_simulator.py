@@ -12,7 +12,7 @@ from lowtide.errors import InputError, VendorError
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32
 from lowtide.runtime.arm import ethos_u
-from lowtide.targets.ethos_u import workarounds
+from lowtide.targets.ethos_u import vela, workarounds
 
 
 def assert_faithful(graph, inputs, setting):
@@ -153,3 +153,22 @@ def test_maxima_of_rows_use_every_channel(target):
     lowered = Lowered(graph, inputs, f"{target}:int8")
     lowered.assert_within(steps=1)
     assert lowered.estimates["cycles"] < 2 * inputs[0].size  # with one channel, a cell takes about 4
+
+
+def test_weights_are_not_fetched_over_what_a_batch_of_two_still_reads(monkeypatch):
+    def layers(x):
+        return convolved(convolved(x, Sliding(1, 2), 16), Sliding(3, 2), 16, 16)
+
+    case = (*quantized_case(INT16, (2, 1, 37, 7), layers), npu.Setting(U55, "Shared_Sram", "a16w8", "Size"))
+    assert_faithful(*case)
+    monkeypatch.setattr(vela, "READ_WEIGHTS_IN_PLACE", vela.ESTIMATE_LAYERS)
+    with pytest.raises(VendorError, match="does not wait for an operation"):
+        assert_faithful(*case)
+
+
+@pytest.mark.parametrize(("shape", "order"), [((2, 20000, 4), (1, 2, 0)), ((4, 20000, 2), (2, 0, 1))])
+def test_a_long_transpose_takes_few_commands(shape, order):
+    case = quantized_case(INT8, shape, lambda x: build.transpose(x, order))
+    (call,) = npu.calls(*case, setting_for(U55, INT8))
+    assert len(call.delegate.data) < 2000
+    np.testing.assert_array_equal(ethos_u.open_delegate(call.delegate)(*case[1])[0], case[1][0].transpose(order))

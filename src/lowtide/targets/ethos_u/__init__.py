@@ -10,6 +10,7 @@ from lowtide.errors import FormatError, VendorError
 from lowtide.formats.vela import write_stream
 from lowtide.ir import Graph
 from lowtide.runtime.arm.ethos_u import SIMULATED
+from lowtide.runtime.arm.npu import MissingWaitError
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.ethos_u import check, limits, vela
 from lowtide.targets.ethos_u.convolutions import prepare_convolutions, space_to_depth, subsample_convolution
@@ -43,7 +44,7 @@ def target(
         name, system_config or system, memory_mode or memory, vela.config_path(config), optimise, arena_cache_size
     )
     support = limits.U85 if family == "u85" else limits.U55
-    compile = partial(_payload, settings, intermediates is not None)
+    compile = partial(_payload, settings, [] if intermediates is None else [vela.ESTIMATE_LAYERS])
     shared = tosa_target(name, support, compile, intermediates, _RULES, arrange_sums)
     constraints = (
         shared.constraints if family == "u85" else replace(shared.constraints, needs_8_bits=limits.u55_needs_8_bits)
@@ -56,8 +57,18 @@ def target(
     )
 
 
-def _payload(settings: vela.Settings, verbose: bool, tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
-    compiled = vela.compile_tosa(tosa, settings, verbose)
+def _payload(settings: vela.Settings, flags: list[str], tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
+    try:
+        return _checked_payload(settings, flags, tosa, graph, keep)
+    except VendorError as error:
+        if not isinstance(error.__cause__, MissingWaitError):
+            raise
+    # Vela loses track of what the second image of a batch of two reads, and may fetch weights over it too soon.
+    return _checked_payload(settings, [*flags, vela.READ_WEIGHTS_IN_PLACE], tosa, graph, keep)
+
+
+def _checked_payload(settings: vela.Settings, flags: list[str], tosa: bytearray, graph: Graph, keep: Keep) -> Payload:
+    compiled = vela.compile_tosa(tosa, settings, flags)
     for ending, data in compiled.files.items():
         keep(ending, data)
     try:

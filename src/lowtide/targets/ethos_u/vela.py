@@ -7,6 +7,7 @@ import csv
 import importlib.resources
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from lowtide.formats.vela import Stream, StreamTensor
 from lowtide.runtime import worker
 
 _KIB = 1024
+ESTIMATE_LAYERS = "--verbose-performance"
+READ_WEIGHTS_IN_PLACE = "--disable-buffering"
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,11 @@ class Compiled:
     files: dict[str, bytes]  # all that Vela wrote, by the end of each name
 
 
-def compile_tosa(tosa: bytearray, settings: Settings, verbose: bool = False) -> Compiled:
-    """With `verbose`, the files include an estimate for each layer."""
+def compile_tosa(tosa: bytearray, settings: Settings, extra_flags: Sequence[str] = ()) -> Compiled:
     with tempfile.TemporaryDirectory(prefix="lowtide-") as name:
         source = Path(name, "model.tosa")
         source.write_bytes(tosa)
-        flags = [*settings.flags, "--output-format=raw", f"--output-dir={name}", *["--verbose-performance"] * verbose]
+        flags = [*settings.flags, "--output-format=raw", f"--output-dir={name}", *extra_flags]
         worker.call("Vela", _main, [*flags, str(source)])
         (summary,) = Path(name).glob("model_summary_*.csv")
         files = {path.name.removeprefix("model"): path.read_bytes() for path in Path(name).glob("model_*")}

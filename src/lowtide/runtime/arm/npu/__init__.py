@@ -4,8 +4,8 @@ It is a second path to a program's numbers, so it shares no arithmetic with the 
 NPU's behaviour open, it raises a `StreamError`.
 """
 
-from lowtide.runtime.arm.npu.faults import StreamError
+from lowtide.runtime.arm.npu.faults import MissingWaitError, StreamError
 from lowtide.runtime.arm.npu.memory import Region
 from lowtide.runtime.arm.npu.simulator import Simulator
 
-__all__ = ["Region", "Simulator", "StreamError"]
+__all__ = ["MissingWaitError", "Region", "Simulator", "StreamError"]

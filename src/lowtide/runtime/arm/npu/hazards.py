@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.runtime.arm.npu.faults import require
+from lowtide.runtime.arm.npu.faults import MissingWaitError, require
 from lowtide.runtime.arm.npu.hardware import Npu
 from lowtide.runtime.arm.npu.memory import Region, Span
 
@@ -37,19 +37,23 @@ class Hazards:
             self._current.append(Access(region, span, writes))
 
     def end_transfer(self) -> None:
-        require(not any(_meet(self._current, other) for other in self._operations), "it does not wait for an operation")
+        self._require_finished(self._operations, "an operation")
         self._transfers.append(self._current)
         self._current = []
 
     def end_operation(self) -> None:
         """A chain of operations counts as one."""
-        require(not any(_meet(self._current, other) for other in self._transfers), "it does not wait for a transfer")
+        self._require_finished(self._transfers, "a transfer")
         outputs = [access for access in self._current if access.writes]
         in_place = [_places(access.span) for access in outputs]
         inputs = [access for access in self._current if not access.writes and _places(access.span) not in in_place]
         require(not _meet(outputs, inputs), "its output overwrites an input that it may still need")
         self._operations.append(self._current)
         self._current = []
+
+    def _require_finished(self, under_way: Iterable[list[Access]], kind: str) -> None:
+        if any(_meet(self._current, other) for other in under_way):
+            raise MissingWaitError(f"it does not wait for {kind}")
 
     def wait(self, for_transfers: bool, pending: int) -> None:
         queue = self._transfers if for_transfers else self._operations

@@ -44,7 +44,7 @@ class Simulator:
                 _execute(state)
             except StreamError as error:
                 place = f"the {state[OPERATION]} command at {offset:#x}"
-                raise StreamError(f"the Ethos-U simulator stopped at {place}: {error}") from None
+                raise type(error)(f"the Ethos-U simulator stopped at {place}: {error}") from None
 
 
 def _execute(state: State) -> None:
