@@ -92,7 +92,7 @@ def test_a_large_output_layer_keeps_8_bits_unless_it_is_most_of_the_model():
         (lambda: nn.Conv1d(80, 40, 3, stride=2, padding=1), (2, 80, 21)),
         (lambda: nn.Conv2d(64, 48, 3, padding=(2, 0), dilation=2), (1, 64, 9, 11)),
         (lambda: nn.Conv2d(96, 32, 1, bias=False), (2, 96, 5, 5)),
-        (lambda: nn.LSTM(48, 64), (6, 2, 48)),
+        (lambda: nn.LSTM(48, 64), (20, 2, 48)),
     ],
 )
 def test_convolutions_and_recurrent_layers_are_packed(layer, shape):

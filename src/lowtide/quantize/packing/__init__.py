@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from lowtide.errors import CalibrationError, LowtideError
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.contents import Contents
+from lowtide.ir.control import all_nodes, with_bodies
 from lowtide.ir.packed import PackedWeights
 from lowtide.ir.rewrite import transform
 from lowtide.quantize.calibrate import Simulation
@@ -33,7 +34,7 @@ _FOR_ACTIVATIONS = ("per_channel", "symmetric", "integer_io", "channels_last_io"
 
 def packed_precision(graph: Graph) -> str | None:
     """The precision of a graph that has packed weights."""
-    bits = {node.op.bits for node in graph.operations if isinstance(node.op, ops.Packed)}
+    bits = {node.op.bits for node in all_nodes(graph) if isinstance(node.op, ops.Packed)}
     return f"w{min(bits)}" if bits else None
 
 
@@ -57,8 +58,8 @@ class Packer:
         if idle := [it for it in _FOR_ACTIVATIONS if getattr(options, it) != getattr(Quantization(), it)]:
             raise LowtideError(f"{' and '.join(idle)} would have no effect in {scheme.precision}, only in int8")
         in_float = {node.origin for node in nodes_within(graph, options.keep_float) | needing_floats(graph)}
-        graph = as_linear_layers(graph, in_float, scheme)
-        readers = self._readers([node for node in graph.operations if node.origin not in in_float])
+        graph = _throughout(graph, lambda part: as_linear_layers(part, in_float, scheme))
+        readers = self._readers([node for node in all_nodes(graph) if node.origin not in in_float])
         formats = choose_formats(graph, readers, scheme)
         seen = None
         if batches is not None:
@@ -68,7 +69,7 @@ class Packer:
         for weights, nodes in progress(readers.items(), "rounding weights"):
             covariance = seen.covariances.pop(weights, None) if seen else None
             packed |= dict.fromkeys(nodes, self._rounded(weights, nodes[0], formats[weights], covariance))
-        result = transform(graph, lambda node, inputs: _rebuilt(node, inputs, packed.get(node)))
+        result = _with_packed(graph, packed)
         names = names or list(map(str, range(len(graph.outputs))))
         return result, seen and judge(graph, result, simulate(result), seen, names, scheme)
 
@@ -94,6 +95,16 @@ class Packer:
                 )
             self._packed[key] = PackedWeights(round_matrix(weights.data, format, covariance)), format
         return self._packed[key]
+
+
+def _throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """In the bodies of loops and branches too."""
+    return change(with_bodies(graph, lambda body: _throughout(body, change)))
+
+
+def _with_packed(graph: Graph, packed: Mapping[Node, tuple[PackedWeights, BlockFormat]]) -> Graph:
+    outer = transform(graph, lambda node, inputs: _rebuilt(node, inputs, packed.get(node)))
+    return with_bodies(outer, lambda body: _with_packed(body, packed))
 
 
 def _rebuilt(node: Node, inputs: list[Node], packed: tuple[PackedWeights, BlockFormat] | None) -> Node:

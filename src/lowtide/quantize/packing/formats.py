@@ -114,7 +114,7 @@ def _is_attended_to(graph: Graph, layer: Node) -> bool:
     waiting, seen = [layer], {layer}
     while waiting:
         node = waiting.pop()
-        for user in graph.users[node]:
+        for user in graph.users.get(node, ()):
             if isinstance(user.op, ops.MatMul) and user.inputs[1] is node:
                 return True
             if isinstance(user.op, ops.Movement | ops.Put | ops.Cast) and user not in seen:
