@@ -158,7 +158,7 @@ def embedding_of_nibbles(table: Node, *arguments: Any, result: TensorType, **_: 
     if not (table := unnoted(table)).is_constant:
         raise Declined
     nibbles = np.stack([table.data >> 4, table.data & 15], -1).reshape(len(table.data), -1)
-    scales, zeros, *_, indices = arguments
+    (scales, zeros), indices = arguments[:2], arguments[-1]
     return embedding_of_bytes(build.constant(nibbles.astype(INT8) - 8), scales, zeros, -8, 7, indices, result=result)
 
 

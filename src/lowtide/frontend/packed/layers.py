@@ -96,7 +96,7 @@ class _Packer:
             return self._linear(node, rows, found[1], rounds=True)
         if node.op == ops.Take(0) and node.type.is_float and not self._is_static:
             weights = self._weights(node.inputs[0])
-            return weights and build.cast(weights.take(new[node.inputs[1]]), node.dtype)
+            return build.cast(weights.take(new[node.inputs[1]]), node.dtype) if weights else None
         if not isinstance(node.op, ops.Linear | ops.MatMul):
             return None
         x, right, *bias = node.inputs

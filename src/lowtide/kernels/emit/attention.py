@@ -144,7 +144,7 @@ class _Head:
                 self._multiply_add(totals, [kernel.address(row, term, 4) for row in rows], self.queries, term)
             for index, total in enumerate(totals):
                 key, vector = divmod(index, vectors)
-                bias = mask and self._across_rows(mask, first + vector * kernel.lanes, chosen[key], vectors)
+                bias = self._across_rows(mask, first + vector * kernel.lanes, chosen[key], vectors) if mask else None
                 self.scores[line + key, vector] = total if bias is None else total + bias
 
     def _multiply_add(self, totals: list[SsaValue], numbers: Sequence[SsaValue], lines: _Vectors, line: Index) -> None:

@@ -112,5 +112,5 @@ def _rebuilt(node: Node, inputs: list[Node], packed: tuple[PackedWeights, BlockF
         return node.with_inputs(inputs)
     weights, format = packed
     if isinstance(node.op, ops.Linear):
-        return weights.linear(inputs[0], *inputs[2:], rounding=format.rounding)
+        return weights.linear(inputs[0], next(iter(inputs[2:]), None), format.rounding)
     return build.cast(weights.take(inputs[1]), node.dtype)

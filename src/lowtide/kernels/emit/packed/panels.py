@@ -43,7 +43,7 @@ class Columns:
         return scales.convert("sitofp", "float") * self._read(self.panels.units, 0) if self.panels.units else scales
 
     def offsets(self, term: Index) -> SsaValue | None:
-        return self.panels.offsets and self._read(self.panels.offsets, self._block(term))
+        return self._read(self.panels.offsets, self._block(term)) if self.panels.offsets else None
 
     def real(self, steps: SsaValue, term: Index) -> SsaValue:
         """From int32 steps that still have the panels' `zero` added."""

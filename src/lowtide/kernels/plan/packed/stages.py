@@ -68,7 +68,7 @@ def plan_packed(context: Context, group: Group, node: Node) -> None:
         return stage.output
 
     records, bias = context.once((x, record), prepared), bias_of(node)
-    biases = bias and padded_vectors(bias.data.shape, lambda: bias.data, panels.width)
+    biases = padded_vectors(bias.data.shape, lambda: bias.data, panels.width) if bias else None
     heights = _heights(microkernel, panels, records.extent(range(records.rank - 1)))
     cached_rows = processor.model.private_cache // 3 // (panels.stretches * record.size)
     chunk = max(cached_rows // heights[0], 1) * heights[0]
