@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.c_programs import link_and_run, object_of, run_exported
+from support.c_programs import link_and_run, run_exported
 from support.graphs import Builder, node_by_node, quantized, random_network
 from support.networks import network
 from support.oracle import arrays, assert_results_match, pytorch_results
@@ -80,7 +80,7 @@ def test_a_network_from_the_command_line(triple, cpu, precision, tmp_path):
     folder = tmp_path / "généré ici"
     command = [Path(sys.executable).with_name("lowtide"), "export", tmp_path / "my model.pte", "--name", "net"]
     subprocess.run([*command, *options, "-o", folder], check=True)
-    actual = link_and_run(folder, arrays(inputs), list(program.outputs.values()), is_arm=bool(triple))
+    actual = link_and_run(folder, arrays(inputs), list(program.outputs.values()), triple)
     assert_results_match(actual, pytorch_results(model, inputs), 0.1 if triple else 1e-4)
     symbols = subprocess.check_output([f"{triple}-nm" if triple else "nm", "net.o"], cwd=folder, text=True)
     kinds = [line.split()[-2:] for line in symbols.splitlines()]
@@ -90,21 +90,6 @@ def test_a_network_from_the_command_line(triple, cpu, precision, tmp_path):
     ]
     assert not [name for kind, name in kinds if kind in "bB"], "writable state would not be re-entrant"
     subprocess.run(["gcc", "-x", "c", "-std=c99", "-pedantic-errors", "-fsyntax-only", "net.h"], cwd=folder, check=True)
-
-
-@pytest.mark.parametrize(
-    ("triple", "magic"),
-    [
-        ("aarch64-linux-android", b"\x7fELF"),
-        ("arm64-apple-ios15.0", b"\xcf\xfa\xed\xfe"),
-        ("aarch64-windows-msvc", b"\x64\xaa"),
-        ("x86_64-w64-mingw32", b"\x64\x86"),
-    ],
-)
-def test_a_short_triple_gives_its_systems_kind_of_object(triple, magic):
-    builder = Builder(0)
-    graph, _ = builder.finish(builder.same_conv(builder.input(1, 3, 4, 4), 5, 1))
-    assert object_of(graph, named_processor(triple, None)).startswith(magic)
 
 
 @pytest.mark.parametrize("processor", [NAMED[0], host_processor()], ids=str)
@@ -140,8 +125,13 @@ def test_a_dynamic_program_can_be_fixed(tmp_path):
         ({"name": "my net"}, "C identifier"),
         ({"name": "../net"}, "C identifier"),
         ({"triple": "riscv64-linux-gnu"}, "aarch64-linux-gnu"),
-        ({"triple": "x86_64-linux-gnux32"}, "64-bit"),
+        ({"triple": "x86_64-linux-gnux32"}, "x86_64-linux-gnu"),
         ({"triple": ARM, "cpu": "haswell"}, "cortex-a76"),
+        ({"triple": "aarch64-unknown-freebsd"}, "aarch64-linux-android"),
+        ({"triple": ARM, "cpu": "cortex-a55,cortex-a76"}, "cannot tell"),
+        ({"triple": "arm64-apple-ios", "cpu": "generic,apple-m1"}, "cannot ask"),
+        ({"triple": "x86_64-windows-msvc", "threads": 2}, "one thread"),
+        ({"threads": 0}, "from 1 to"),
         ({"target": "portable"}, "--target cpu"),
     ],
 )

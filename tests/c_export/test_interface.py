@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.c_programs import link, link_and_run
 from support.oracle import assert_results_match
+from support.shared_memory import Memory, Read, Write
 from torch import nn
 from torch.export import Dim
 
@@ -72,14 +73,14 @@ def image_model():
     return model, lowtide.compile(model, (torch.randn(2, 3, 32, 40),), dynamic_shapes=(sizes,))
 
 
-@pytest.mark.parametrize(("triple", "threads"), [(None, 1), (None, 7), (ARM, 2)])
+@pytest.mark.parametrize(("triple", "threads"), [(None, 1), (None, 7), (ARM, 2), ("armv7-linux-gnueabihf", 3)])
 def test_one_object_takes_every_shape(image_model, triple, threads, tmp_path):
     model, program = image_model
     lowtide.export_c(program, "net", tmp_path, triple, threads=threads)
     shapes = [(1, 3, 8, 8), (3, 3, 90, 70), (4, 3, 8, 8), (2, 3, 37, 21), (1, 4, 9, 9), (1, 3, 7, 30)]
     images = [torch.randn(shape) for shape in shapes]
     calls = b"".join(np.array(x.shape, np.int64).tobytes() + x.numpy().tobytes() for x in images)
-    answers = subprocess.check_output(link(tmp_path, PRELUDE + DYNAMIC, bool(triple)), input=calls, cwd=tmp_path)
+    answers = subprocess.check_output(link(tmp_path, PRELUDE + DYNAMIC, triple), input=calls, cwd=tmp_path)
     unusable = int((tmp_path / "net.h").read_text().split("NET_UNUSABLE_SIZES")[1].split()[0])
     for x, is_usable in zip(images, (True, True, False, True, False, False), strict=True):
         (status, *shape), answers = np.frombuffer(answers[:40], np.int64), answers[40:]
@@ -95,32 +96,7 @@ def test_one_thread_can_run_an_object_for_several(tmp_path):
     model, x = nn.Conv2d(8, 32, 3).eval(), torch.randn(1, 8, 40, 40)
     program = lowtide.compile(model, (x,))
     lowtide.export_c(program, "net", tmp_path, threads=4)
-    assert_results_match(
-        link_and_run(tmp_path, [x.numpy()], list(program.outputs.values())), [program(x)], 1e-4
-    )
-
-
-class Memory(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.mix = nn.Linear(4, 4)
-        self.register_buffer("rows", torch.zeros(5, 4))
-        self.register_buffer("gain", torch.tensor(2.0))
-
-
-class Write(nn.Module):
-    def __init__(self, memory):
-        super().__init__()
-        self.memory = memory
-
-    def forward(self, x, at):
-        self.memory.rows.index_copy_(0, at, self.memory.mix(x))
-        return self.memory.gain.add_(1) * 1
-
-
-class Read(Write):
-    def forward(self):
-        return self.memory.mix(self.memory.rows) * self.memory.gain
+    assert_results_match(link_and_run(tmp_path, [x.numpy()], list(program.outputs.values())), [program(x)], 1e-4)
 
 
 METHODS = r"""

@@ -9,7 +9,6 @@ import pytest
 from lowtide.c_export.header import header_text
 from lowtide.c_export.interface import Interface, Method
 from lowtide.c_export.object_file import object_file
-from lowtide.kernels.machine.neon import Neon
 
 _MAIN = r"""
 #include <stdio.h>
@@ -31,21 +30,30 @@ int main(void) {
 """
 
 
-def link(folder, main, is_arm=False):
-    """Gives the command that runs a source with `net.o` of a folder. AArch64 code runs under emulation."""
+# For each architecture but this machine's, its compiler and its emulator.
+_FOREIGN = {"aarch64": ("aarch64-linux-gnu-gcc", "qemu-aarch64"), "armv7": ("arm-linux-gnueabihf-gcc", "qemu-arm")}
+
+
+def require(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+
+
+def link(folder, main, triple=None):
+    """Gives the command that runs a source with `net.o` of a folder. Arm code runs under emulation."""
     (folder / "main.c").write_text(main)
-    compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["gcc"]
-    if not all(map(shutil.which, [compiler[0], *["qemu-aarch64"] * is_arm])):
-        pytest.skip(f"needs {compiler[0]}" + " and qemu-aarch64" * is_arm)
-    strict = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
-    subprocess.run([*compiler, *strict, "main.c", "net.o", "-lm", "-o", "main"], cwd=folder, check=True)
-    return ["qemu-aarch64", "./main"] if is_arm else ["./main"]
+    compiler, *emulator = _FOREIGN.get((triple or "").partition("-")[0], ["gcc"])
+    require(compiler, *emulator)
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings", *["-static"] * len(emulator)]
+    subprocess.run([compiler, *flags, "main.c", "net.o", "-lm", "-o", "main"], cwd=folder, check=True)
+    return [*emulator, "./main"]
 
 
-def link_and_run(folder, inputs, output_types, is_arm=False):
+def link_and_run(folder, inputs, output_types, triple=None, emulator=()):
     sides = (("INPUT", inputs), ("OUTPUT", output_types))
     sizes = tuple(", ".join(f"NET_{side}{at}_BYTES" for at in range(len(items))) for side, items in sides)
-    command = link(folder, _MAIN % sizes, is_arm)
+    command = link(folder, _MAIN % sizes, triple)
+    command = [*emulator, command[-1]] if emulator else command
     data = subprocess.check_output(command, cwd=folder, input=b"".join(array.tobytes() for array in inputs))
     ends = np.cumsum([type.nbytes for type in output_types])
     parts = np.split(np.frombuffer(data, np.uint8), ends[:-1])
@@ -60,5 +68,5 @@ def run_exported(graph, inputs, processor, folder):
     interface = Interface("net", {"net": Method(graph)})
     code, workspace_bytes = object_file(interface, processor)
     (folder / "net.o").write_bytes(code)
-    (folder / "net.h").write_text(header_text(interface, processor, workspace_bytes))
-    return link_and_run(folder, inputs, [node.type for node in graph.outputs], isinstance(processor.isa, Neon))
+    (folder / "net.h").write_text(header_text(interface, str(processor), workspace_bytes))
+    return link_and_run(folder, inputs, [node.type for node in graph.outputs], processor.triple)

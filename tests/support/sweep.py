@@ -10,7 +10,7 @@ import sys
 from support.c_programs import object_of
 from support.graphs import Builder, quantized
 
-from lowtide.c_export.processors import named_processor
+from lowtide.c_export.processors import PLATFORMS, named_processor
 from lowtide.ir import Sliding, build, ops
 from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, INT16, INT64
 from lowtide.kernels.processor import INSTRUCTION_SETS
@@ -87,7 +87,8 @@ def short_remainder():
 
 def processors(architecture):
     names = " ".join(ARCHITECTURES[architecture].named.values()).split()
-    return [named_processor(f"{architecture}-linux-gnu", name) for name in names]
+    triple = next(it for it in PLATFORMS if it.startswith(architecture))
+    return [named_processor(triple, name) for name in names]
 
 
 def main(architecture, count, first="0"):

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import xxhash
+
+from lowtide.c_export.backend import backend_file, backend_source
+from lowtide.c_export.cmake import cmake_text
 from lowtide.c_export.header import header_text
 from lowtide.c_export.interface import Interface, Method, prefixed
 from lowtide.c_export.object_file import object_file
-from lowtide.c_export.processors import named_processor
+from lowtide.c_export.processors import named_variants
 from lowtide.errors import LowtideError
 from lowtide.files import write_atomically
 from lowtide.forking import delaying_fork
-from lowtide.ir import Graph
 from lowtide.ir.dims import DynamicSizeError
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.sections import has_sections
 from lowtide.ir.serialize import decode_graph
-from lowtide.ir.signature import Signature
 from lowtide.ir.sizes import bind_sizes
+from lowtide.kernels.processor import Processor
 from lowtide.program import Program
-from lowtide.runtime.cpu.payloads import read_cpu_methods
+from lowtide.runtime.cpu.payloads import CpuMethod, read_cpu_methods
 from lowtide.runtime.reading import Source
 
 _MOST_THREADS = 256
 
 
-def _method(graph: Graph, signature: Signature, shapes: Sequence[Sequence[int]]) -> Method:
+def _method(name: str, stored: CpuMethod, shapes: Sequence[Sequence[int]]) -> Method:
+    graph, signature = decode_graph(stored.payload), stored.signature
     if has_sections(graph):
         raise LowtideError(
             "exported code cannot have sizes that depend on values, as those of nonzero, nms and x[mask] do: "
@@ -37,16 +41,50 @@ def _method(graph: Graph, signature: Signature, shapes: Sequence[Sequence[int]])
     if shapes:
         state = [tensor.initial.shape for tensor in signature.state]
         graph = specialize(graph, bind_sizes(graph.inputs, [*shapes, *state]))
-    return Method(graph, signature.output_names, [tensor.name for tensor in signature.state])
+    return Method(graph, signature.output_names, [tensor.name for tensor in signature.state], name)
 
 
-def _interface(source: Source, name: str, shapes: Sequence[Sequence[int]], threads: int) -> Interface:
+def _fingerprint(stored: Mapping[str, CpuMethod], *options: object) -> int:
+    """It leaves out the processor, so that one file serves the objects for all of an application's platforms."""
+    digest = xxhash.xxh3_64(repr((list(stored), options)).encode())
+    for method in stored.values():
+        digest.update(method.payload)
+    return digest.intdigest() >> 1
+
+
+def _interface(
+    source: Source, name: str, shapes: Sequence[Sequence[int]], threads: int, *, executorch: bool
+) -> Interface:
     stored = read_cpu_methods(source)
     if shapes and len(stored) > 1:
         raise LowtideError("--shape is for a program with one method: compile each method for its own shapes")
-    methods = {own: _method(decode_graph(payload), signature, shapes) for own, (payload, signature) in stored.items()}
-    state = {tensor.name: tensor.initial for _, signature in stored.values() for tensor in signature.state}
-    return Interface(name, prefixed(name, methods), state, threads)
+    methods = prefixed(name, {own: _method(own, method, shapes) for own, method in stored.items()})
+    state = {tensor.name: tensor.initial for method in stored.values() for tensor in method.signature.state}
+    fingerprint = _fingerprint(stored, [list(map(int, shape)) for shape in shapes], threads) if executorch else None
+    return Interface(name, methods, state, threads, fingerprint)
+
+
+def _files(interface: Interface, processors: Sequence[Processor]) -> dict[str, bytes | bytearray | memoryview]:
+    """By what follows the name."""
+    try:
+        code, workspace_bytes = object_file(interface, *processors)
+    except DynamicSizeError as error:
+        raise LowtideError(
+            f"a kernel of this program needs fixed shapes ({error}): give --shape for each input"
+        ) from error
+    has_backend = interface.fingerprint is not None
+    files = {
+        ".h": header_text(interface, " or ".join(map(str, processors)), workspace_bytes).encode(),
+        ".cmake": cmake_text(interface.name, processors[0].triple, has_backend=has_backend).encode(),
+    }
+    if has_backend:
+        return {
+            ".o": code,
+            **files,
+            "_backend.cpp": backend_source(interface).encode(),
+            ".pte": backend_file(interface),
+        }
+    return {".o": code, **files}
 
 
 @delaying_fork()
@@ -58,25 +96,28 @@ def export_c(
     cpu: str | None = None,
     shapes: Sequence[Sequence[int]] = (),
     threads: int = 1,
+    executorch: bool = False,
 ) -> tuple[Path, Path]:
-    """Write `NAME.o` and `NAME.h`, and return their paths. `shapes` fixes the inputs of a dynamic program."""
+    """Write `NAME.o`, `NAME.h` and `NAME.cmake`, and return the paths of the first two.
+
+    `shapes` fixes the inputs of a dynamic program. `executorch` adds `NAME_backend.cpp` and `NAME.pte`.
+    """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise LowtideError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or underscores")
-    processor = named_processor(triple, cpu)
+    processors = named_variants(triple, cpu)
     if not 1 <= threads <= _MOST_THREADS:
         raise LowtideError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
-    interface = _interface(program.to_bytes() if isinstance(program, Program) else program, name, shapes, threads)
-    try:
-        code, workspace_bytes = object_file(interface, processor)
-    except DynamicSizeError as error:
-        raise LowtideError(
-            f"a kernel of this program needs fixed shapes ({error}): give --shape for each input"
-        ) from error
-    paths = Path(folder, f"{name}.o"), Path(folder, f"{name}.h")
+    if threads > 1 and "windows" in processors[0].triple:
+        raise LowtideError("threads wait with sched_yield, which Windows lacks: export for one thread")
+    written = Path(folder, f"{name}.pte")
+    if executorch and isinstance(program, str | os.PathLike) and written.resolve() == Path(program).resolve():
+        raise LowtideError(f"the backend's file would overwrite {program}: choose another name or folder")
+    source = program.to_bytes() if isinstance(program, Program) else program
+    files = _files(_interface(source, name, shapes, threads, executorch=executorch), processors)
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise LowtideError(f"cannot make the folder {folder}: {error.strerror}") from error
-    write_atomically(paths[0], code)
-    write_atomically(paths[1], header_text(interface, processor, workspace_bytes).encode())
-    return paths
+    for ending, content in files.items():
+        write_atomically(Path(folder, name + ending), content)
+    return Path(folder, f"{name}.o"), Path(folder, f"{name}.h")

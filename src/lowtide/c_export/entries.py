@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lowtide.c_export.interface import Interface, Method
 from lowtide.c_export.workspace import ARRIVED, CALLS, Layout, state_offsets
@@ -22,8 +23,16 @@ def fill(code: FunctionBuilder, place: SsaValue, size: int, source: SsaValue | N
     code.call(f"llvm.{name}.i64", place, value, code.integer(size), code.constant(0, "i1"))
 
 
+class Entry(NamedTuple):
+    """The types of a function that C calls, and which of its parameters is the workspace."""
+
+    result: str
+    parameters: list[str]
+    workspace: int | None
+
+
 class Entries:
-    """Of one method, by their result type and name. `weights` is the symbol of its packed weights."""
+    """Of one method. `weights` is the symbol of its packed weights."""
 
     def __init__(
         self, interface: Interface, prefix: str, generated: Generated, processor: Processor, weights: str
@@ -33,12 +42,26 @@ class Entries:
         self.layout, self.is_dynamic = Layout.of(interface, self.method, generated), generated.measured_words > 0
         self.functions: dict[str, str] = {}
         self.declarations: set[str] = set()
-        self._define(f"void @{prefix}_run", self._run(self._entry()))
+        self.public: dict[str, Entry] = {}
+        workspace = 2 + self.is_dynamic
+        self._publish(f"{prefix}_run", workspace, self._run(self._entry()))
         if interface.threads > 1:
-            self._define(f"void @{prefix}_run_thread", self._run_thread(self._entry("i32")))
+            self._publish(f"{prefix}_run_thread", workspace, self._run_thread(self._entry("i32")))
             self._define(f"void @{EXECUTE}", execute(processor, is_timed=False))
         if self.is_dynamic:
-            self._define(f"i64 @{prefix}_measure", *self._measure())
+            self._publish(f"{prefix}_measure", None, *self._measure())
+        if interface.fingerprint is not None:
+            # The runtime keeps the state, and its pool does not promise to run tasks at the same time.
+            code = self._entry("ptr")
+            self._publish(f"{prefix}_prepare", workspace, self._prepare(code, state=code.parameters[-1]))
+            code = FunctionBuilder("ptr", "i32")
+            self._publish(f"{prefix}_take_part", 0, self._take_part(code, *code.parameters))
+
+    def _publish(self, name: str, workspace: int | None, code: FunctionBuilder, result: SsaValue | None = None) -> None:
+        self.public[name] = Entry(
+            "void" if result is None else result.type, [it.type for it in code.parameters], workspace
+        )
+        self._define(f"{self.public[name].result} @{name}", code, result)
 
     def _define(self, head: str, code: FunctionBuilder, result: SsaValue | None = None) -> None:
         self.functions[head] = code.body(result)
@@ -53,7 +76,7 @@ class Entries:
         lengths, given = [], len(self.method.inputs)
         for index, node in enumerate(self.method.graph.inputs):
             if index < given and node.rank:
-                shape = code.read(code.address(shapes, index, 8), "ptr")
+                shape = code.read(code.pointer_at(shapes, index), "ptr")
                 lengths += [code.word(shape, axis).value for axis in range(node.rank)]
             else:
                 lengths += [code.integer(static(dim)) for dim in node.shape]
@@ -71,14 +94,14 @@ class Entries:
         with code.when(is_usable):
             for index, (_, node) in enumerate(self.method.outputs):
                 for axis in range(node.rank):
-                    shape = code.read(code.address(output_shapes, index, 8), "ptr")
+                    shape = code.read(code.pointer_at(output_shapes, index), "ptr")
                     code.store(code.address(shape, axis, 8), measured(word))
                     word += 1
         working = measured(Measure.THREAD_BYTES) * self.interface.threads + measured(Measure.ARENA_BYTES)
         return code, is_usable.select(working + self.layout.working, -1)
 
-    def _prepare(self, code: FunctionBuilder) -> None:
-        """Set up the job. One whose sizes are unusable has no steps."""
+    def _prepare(self, code: FunctionBuilder, state: SsaValue | None = None) -> FunctionBuilder:
+        """Set up the job. One whose sizes are unusable has no steps. `state` stands in for the workspace's start."""
         inputs, *shapes, outputs, workspace = code.parameters[: 3 + self.is_dynamic]
         layout, generated, threads = self.layout, self.generated, self.interface.threads
         status, steps = code.constant(0, "i32"), code.address(code.symbol("tables"), generated.table_start)
@@ -95,10 +118,11 @@ class Entries:
         code.store(workspace, status)
 
         def listed(array: SsaValue, count: int) -> list[SsaValue]:
-            return [code.read(code.address(array, at, 8), "ptr") for at in range(count)]
+            return [code.read(code.pointer_at(array, at), "ptr") for at in range(count)]
 
-        state = [code.address(workspace, state_offsets(self.interface)[0][name]) for name in self.method.state]
-        arguments = [*listed(inputs, len(self.method.inputs)), *state, *listed(outputs, len(self.method.outputs))]
+        offsets, _ = state_offsets(self.interface)
+        held = [code.address(workspace if state is None else state, offsets[name]) for name in self.method.state]
+        arguments = [*listed(inputs, len(self.method.inputs)), *held, *listed(outputs, len(self.method.outputs))]
         bases = {
             Region.THREAD: code.address(workspace, layout.working),
             Region.ARENA: code.address(workspace, thread_bytes * threads + layout.working),
@@ -120,20 +144,22 @@ class Entries:
             }
         for word, value in job.items():
             code.store(code.address(workspace, layout.job + 8 * word), value)
+        return code
 
-    def _run(self, code: FunctionBuilder) -> FunctionBuilder:
-        self._prepare(code)
-        workspace = code.parameters[-1]
-        if self.interface.threads > 1:  # a thread does the shares of those that never come
-            code.statement(f"call void @{EXECUTE}({code.address(workspace, self.layout.job)}, i64 0)")
+    def _take_part(self, code: FunctionBuilder, workspace: SsaValue, index: SsaValue) -> FunctionBuilder:
+        """Thread 0 must come. It does the shares of any others that do not."""
+        if self.interface.threads > 1:
+            job = code.address(workspace, self.layout.job)
+            code.statement(f"call void @{EXECUTE}({job}, {index.convert('sext', 'i64')})")
             return code
-        bases = code.address(workspace, self.layout.job + 8 * Job.BASES)
+        bases, own = (code.address(workspace, it) for it in (self.layout.job + 8 * Job.BASES, self.layout.working))
         steps = code.load(code.address(bases, Region.STEPS, 8), "ptr")
         for task in code.loop(code.word(steps, 1), code.word(steps, code.word(steps, 0) + 1)):
-            code.statement(
-                f"call void @{RUN_TASK}({code.integer(task)}, {bases}, {code.address(workspace, self.layout.working)})"
-            )
+            code.statement(f"call void @{RUN_TASK}({code.integer(task)}, {bases}, {own})")
         return code
+
+    def _run(self, code: FunctionBuilder) -> FunctionBuilder:
+        return self._take_part(self._prepare(code), code.parameters[-1], code.constant(0, "i32"))
 
     def _run_thread(self, code: FunctionBuilder) -> FunctionBuilder:
         """The last thread to arrive sets up the job: by then, none can still be in the call before."""
@@ -145,7 +171,4 @@ class Entries:
             atomic_store(code, arrived, code.integer(0))
             atomic(code, "add", calls, 1)
         wait_while(code, self.processor.isa, lambda: atomic_load(code, calls).equals(earlier))
-        code.statement(
-            f"call void @{EXECUTE}({code.address(workspace, self.layout.job)}, {index.convert('sext', 'i64')})"
-        )
-        return code
+        return self._take_part(code, workspace, index)

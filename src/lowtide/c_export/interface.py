@@ -28,6 +28,7 @@ class Method:
     graph: Graph
     output_names: Sequence[str] = ()
     state: Sequence[str] = ()
+    name: str = DEFAULT_METHOD
 
     @property
     def inputs(self) -> list[tuple[str, Node]]:
@@ -42,12 +43,16 @@ class Method:
 
 @dataclass(frozen=True)
 class Interface:
-    """`methods` are under the prefixes of their C names. `state` has the initial values."""
+    """`methods` are under the prefixes of their C names. `state` has the initial values.
+
+    With a `fingerprint`, the object also has the entries of an ExecuTorch backend, and can say which program it holds.
+    """
 
     name: str
     methods: Mapping[str, Method]
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     threads: int = 1
+    fingerprint: int | None = None
 
 
 def prefixed(name: str, methods: Mapping[str, Method]) -> dict[str, Method]:

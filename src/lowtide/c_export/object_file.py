@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from lowtide.c_export.entries import Entries, fill
+from lowtide.c_export.entries import Entries, Entry, fill
 from lowtide.c_export.interface import Interface
-from lowtide.c_export.workspace import state_offsets
+from lowtide.c_export.variants import chooser
+from lowtide.c_export.workspace import VARIANT, state_offsets
 from lowtide.kernels.abi import BUFFER_ALIGNMENT
 from lowtide.kernels.emit.constants import Constants
 from lowtide.kernels.generate import generate
-from lowtide.kernels.link import compile_object
+from lowtide.kernels.link import attributes_of, compile_object
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import FunctionBuilder, module_text
+from lowtide.kernels.ssa.values import SsaValue
 from lowtide.runtime.state import is_zero
+
+_CHOOSE = "choose_variant"
 
 
 class _Data(NamedTuple):
@@ -46,49 +51,95 @@ def _digest(constants: Constants) -> str:
 
 
 class _Module:
-    def __init__(self, interface: Interface, processor: Processor) -> None:
-        self.interface, self.processor = interface, processor
-        self.functions: dict[str, str] = {}
-        self.declarations: set[str] = set()
-        self.data: dict[str, _Data] = {}
+    """The first of the `processors` is the plainest, which all others can stand in for."""
 
-    def add_method(self, number: int, prefix: str) -> int:
-        """Gives the most bytes of workspace that it needs."""
-        interface = self.interface
-        generated = generate(interface.methods[prefix].graph, self.processor, interface.threads)
-        # Methods whose weights are packed alike share them.
-        weights = f"weights.{_digest(generated.weights) if len(interface.methods) > 1 else 0}"
-        entries = Entries(interface, prefix, generated, self.processor, weights)
+    def __init__(self, interface: Interface, processors: Sequence[Processor]) -> None:
+        self.interface, self.processors = interface, processors
+        self.functions: dict[str, str] = {}
+        self.declarations = {attributes_of(processor, group) for group, processor in enumerate(processors) if group}
+        self.data: dict[str, _Data] = {}
+        self.exported: list[str] = []
+        self._parts = itertools.count()
+
+    def _define(self, head: str, code: FunctionBuilder, result: SsaValue | None = None) -> None:
+        self.functions[head] = code.body(result)
+        self.declarations |= code.declarations
+
+    def _export(self, name: str, code: FunctionBuilder, result: SsaValue | None = None) -> None:
+        self._define(f"{'void' if result is None else result.type} @{name}", code, result)
+        self.exported.append(name)
+
+    def _add_variant(self, prefix: str, group: int) -> tuple[Entries, int]:
+        """Its functions get a number after their names."""
+        interface, processor, number = self.interface, self.processors[group], next(self._parts)
+        generated = generate(interface.methods[prefix].graph, processor, interface.threads)
+        # Parts whose weights are packed alike share them.
+        is_alone = len(interface.methods) == len(self.processors) == 1
+        weights = f"weights.{0 if is_alone else _digest(generated.weights)}"
+        entries = Entries(interface, prefix, generated, processor, weights)
         functions, declarations = generated.functions | entries.functions, generated.declarations | entries.declarations
-        defined = re.findall(r"^(?:define [^@]*)?@(\w+)", "\n".join(declarations), re.MULTILINE)
-        own = {"tables", *defined, *(head.split("@")[-1] for head in functions)} - set(exported_names(interface))
+        defined = re.findall(r"^(?:define [^@]*)?@([\w.]+)", "\n".join(declarations), re.MULTILINE)
+        own = {"tables", *defined, *(head.split("@")[-1] for head in functions)}
 
         def numbered(text: str) -> str:
+            text = text.replace(") #0 {", f") #{group} {{")
             return re.sub(r"@([\w.]+)", lambda match: f"{match[0]}.{number}" if match[1] in own else match[0], text)
 
         self.functions |= {numbered(head): numbered(body) for head, body in functions.items()}
         self.declarations |= set(map(numbered, declarations))
         for symbol, constants in ((f"tables.{number}", generated.tables), (weights, generated.weights)):
             self.data[symbol] = _Data(constants.size, constants.write)
-        return entries.layout.most_bytes
+        return entries, number
 
-    def add_reset(self) -> None:
-        code, (offsets, end) = FunctionBuilder("ptr"), state_offsets(self.interface)
+    def _add_entry(self, name: str, entry: Entry, numbers: Sequence[int]) -> None:
+        """It passes its arguments on to the variant for the processor that it finds."""
+        code = FunctionBuilder(*entry.parameters)
+        chosen = code.integer(0)
+        if len(numbers) > 1:
+            if entry.workspace is None:
+                code.store(memory := code.stack(8), code.integer(0))
+            else:
+                memory = code.address(code.parameters[entry.workspace], VARIANT)
+            chosen = code.effect("i64", 0, f"call i64 @{_CHOOSE}({memory})")
+        result = [] if entry.result == "void" else [code.constant(0, entry.result)]
+        for variant, number in enumerate(numbers):
+            with code.when(chosen.equals(variant), result):
+                call = f"call {entry.result} @{name}.{number}({', '.join(map(str, code.parameters))})"
+                if result:
+                    result[0] = code.effect(entry.result, 0, call)
+                else:
+                    code.statement(call)
+        self._export(name, code, *result)
+
+    def add_method(self, prefix: str) -> int:
+        """Gives the most bytes of workspace that it needs."""
+        variants, numbers = zip(
+            *(self._add_variant(prefix, group) for group in range(len(self.processors))), strict=True
+        )
+        for name, entry in variants[0].public.items():
+            self._add_entry(name, entry, numbers)
+        return max(entries.layout.most_bytes for entries in variants)
+
+    def add_common(self) -> None:
+        interface, code = self.interface, FunctionBuilder("ptr")
+        offsets, end = state_offsets(interface)
         fill(code, code.parameters[0], end)
-        for number, (name, initial) in enumerate(self.interface.state.items()):
+        for number, (name, initial) in enumerate(interface.state.items()):
             if not is_zero(initial):
-                values = np.ascontiguousarray(initial).reshape(-1).view(np.uint8)
-                self.data[f"initial.{number}"] = _Data(values.size, partial(np.copyto, src=values))
-                fill(
-                    code, code.address(code.parameters[0], offsets[name]), values.size, code.symbol(f"initial.{number}")
-                )
-        self.functions[f"void @{self.interface.name}_reset"] = code.body()
-        self.declarations |= code.declarations
+                values, symbol = np.ascontiguousarray(initial).reshape(-1).view(np.uint8), f"initial.{number}"
+                self.data[symbol] = _Data(values.size, partial(np.copyto, src=values))
+                fill(code, code.address(code.parameters[0], offsets[name]), values.size, code.symbol(symbol))
+        self._export(f"{interface.name}_reset", code)
+        if interface.fingerprint is not None:
+            self._export(
+                f"{interface.name}_fingerprint", code := FunctionBuilder(), code.integer(interface.fingerprint)
+            )
+        if len(self.processors) > 1:
+            self._define(f"i64 @{_CHOOSE}", *chooser(self.processors))
 
     def compile(self) -> bytearray:
         declarations = self.declarations | {_reservation(symbol, data.size) for symbol, data in self.data.items()}
-        source = module_text(self.functions, declarations, *exported_names(self.interface))
-        code = bytearray(compile_object(source, self.processor))
+        code = bytearray(compile_object(module_text(self.functions, declarations, *self.exported), self.processors[0]))
         starts = {symbol: code.index(_marker(symbol)) for symbol in self.data}
         for symbol, data in self.data.items():
             memory = np.frombuffer(code, np.uint8, data.size + len(_marker(symbol)), starts[symbol])
@@ -97,14 +148,10 @@ class _Module:
         return code
 
 
-def exported_names(interface: Interface) -> list[str]:
-    names = [f"{prefix}_{entry}" for prefix in interface.methods for entry in ("run", "run_thread", "measure")]
-    return [f"{interface.name}_reset", *names]
-
-
-def object_file(interface: Interface, processor: Processor) -> tuple[bytearray, int]:
-    """The object, and the most bytes of workspace that a call needs."""
-    module = _Module(interface, processor.without_matrix_unit())  # the program would have to ask the system for it
-    workspace_bytes = max(module.add_method(number, prefix) for number, prefix in enumerate(interface.methods))
-    module.add_reset()
+def object_file(interface: Interface, *processors: Processor) -> tuple[bytearray, int]:
+    """The object, with a variant for each processor, and the most bytes of workspace that a call needs."""
+    # A program would have to ask the system for a matrix unit.
+    module = _Module(interface, [processor.without_matrix_unit() for processor in processors])
+    workspace_bytes = max(map(module.add_method, interface.methods))
+    module.add_common()
     return module.compile(), workspace_bytes

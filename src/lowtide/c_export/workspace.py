@@ -9,6 +9,7 @@ from lowtide.ir.memory import align
 from lowtide.kernels.abi import BUFFER_ALIGNMENT, Job, Region, counter_row_bytes
 from lowtide.kernels.generate import Generated
 
+VARIANT = 8  # a 64-bit word, in an object with several
 # With several threads, the 64-bit words by which they meet at the start of a call.
 ARRIVED = BUFFER_ALIGNMENT
 CALLS = ARRIVED + 8

@@ -11,11 +11,14 @@ def command(
     name: Annotated[str, typer.Option(help="Of the files, and the prefix of the function and the macros.")] = "net",
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")] = Path(),
     triple: Annotated[str | None, typer.Option(help="Such as aarch64-linux-gnu. Default: this machine's.")] = None,
-    cpu: Annotated[str | None, typer.Option(help="Such as cortex-a76 or x86-64-v3.")] = None,
+    cpu: Annotated[
+        str | None, typer.Option(help="Such as cortex-a76. With commas, the object chooses as it runs.")
+    ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="N,C,H,W", help="Fixes a dynamic program: once for each input.")
     ] = None,
     threads: Annotated[int, typer.Option(help="How many of the caller's threads enter NAME_run_thread.")] = 1,
+    executorch: Annotated[bool, typer.Option("--executorch", help="Also write a backend and a .pte for it.")] = False,
 ) -> None:
     """Write an object file and a header for a C or C++ application."""
     from lowtide.c_export import export_c
@@ -24,4 +27,4 @@ def command(
         shapes = [[int(size) for size in text.split(",") if size] for text in shape or []]
     except ValueError as error:
         raise LowtideError(f"a shape is integers with commas between them, such as 1,3,224,224, not {shape}") from error
-    print("Saved {} and {}".format(*export_c(program, name, output, triple, cpu, shapes, threads)))
+    print("Saved {} and {}".format(*export_c(program, name, output, triple, cpu, shapes, threads, executorch)))

@@ -22,32 +22,44 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
+def _features(processor: Processor) -> str:
+    # A processor's own name would switch on all that its design can have, whatever the machine or its system allows.
+    return ",".join(f"+{name}" for name in [*sorted(processor.features), *processor.isa.abi_features])
+
+
+def attributes_of(processor: Processor, group: int = 0) -> str:
+    """Functions are in group 0, unless they are for another processor than their module."""
+    # Apple's ABI, and Android's profilers, walk the stack by frame pointers.
+    frames = ' "frame-pointer"="non-leaf"' * any(system in processor.triple for system in ("apple", "android"))
+    target = f'"tune-cpu"="{processor.cpu}" "target-features"="{_features(processor)}"'
+    return f"attributes #{group} = {{ {_ATTRIBUTES}{frames} {target} }}"
+
+
 def _target_machine(processor: Processor) -> llvm.TargetMachine:
     _initialize()
-    # A processor's own name would switch on all that its design can have, whatever the machine or its system allows.
-    features = ",".join(f"+{name}" for name in [*sorted(processor.features), *processor.isa.abi_features])
+    features = _features(processor)
     target = llvm.Target.from_triple(processor.triple)
     return target.create_target_machine(processor.isa.baseline, features, opt=2, reloc="pic", codemodel="small")
 
 
-def _parse(source: str, processor: Processor) -> llvm.ModuleRef:
-    attributes = f'attributes #0 = {{ {_ATTRIBUTES} "tune-cpu"="{processor.cpu}" }}'
+def _parse(source: str, processor: Processor, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    layout = f'target datalayout = "{machine.target_data}"'
     # A context of its own, since a context keeps every constant that it has seen.
-    module = llvm.parse_assembly(f"{source}\n{attributes}", llvm.create_context())
+    module = llvm.parse_assembly(f"{layout}\n{source}\n{attributes_of(processor)}", llvm.create_context())
     module.triple = processor.triple
     return module
 
 
 @delaying_fork()
 def compile_object(source: str, processor: Processor) -> bytes:
-    with _lock, _target_machine(processor) as machine, _parse(source, processor) as module:
+    with _lock, _target_machine(processor) as machine, _parse(source, processor, machine) as module:
         module.verify()
         return machine.emit_object(module)
 
 
 @delaying_fork()
 def compile_assembly(source: str, processor: Processor) -> str:
-    with _lock, _target_machine(processor) as machine, _parse(source, processor) as module:
+    with _lock, _target_machine(processor) as machine, _parse(source, processor, machine) as module:
         return machine.emit_assembly(module)
 
 

@@ -12,9 +12,10 @@ from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.machine.neon import Neon
+from lowtide.kernels.machine.neon32 import Neon32
 from lowtide.kernels.machine.x86 import X86
 
-INSTRUCTION_SETS: list[type[InstructionSet]] = [X86, Neon]
+INSTRUCTION_SETS: list[type[InstructionSet]] = [X86, Neon, Neon32]
 
 
 def instruction_set_of(triple: str) -> type[InstructionSet] | None:

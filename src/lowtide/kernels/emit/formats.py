@@ -81,7 +81,7 @@ def round_into(value: SsaValue, dtype: DType, low: float, high: float) -> SsaVal
     if (stored := round_to_bytes([value], dtype, low, high)) is not None:
         return stored.shuffle(None, list(range(value.lanes)))
     if dtype.itemsize > 2:
-        return cast(saturate(value, low, min(high, 2**31 - 128)).apply("roundeven"), dtype)
+        return cast(saturate(value, low, min(high, 2**31 - 128)).apply("rint"), dtype)
     return narrow((saturate(value, low, high) + ROUNDER).bitcast("i32"), dtype)
 
 

@@ -60,8 +60,8 @@ class Calls:
                 region, offset = code.word(call, operand * 2 + 3), code.word(call, operand * 2 + 4)
                 shared = code.read(code.address(bases, region, 8), "ptr")
                 base = region.value.equals(Region.THREAD).select(thread_memory, shared)
-                code.store(code.address(pointers, operand, 8), code.address(base, offset))
-            kernel = code.read(code.address(code.symbol("kernels"), code.word(call, 1), 8), "ptr")
+                code.store(code.pointer_at(pointers, operand), code.address(base, offset))
+            kernel = code.read(code.pointer_at(code.symbol("kernels"), code.word(call, 1)), "ptr")
             code.statement(f"call void {kernel.name}({code.address(call, count * 2 + 3, 8)}, {pointers})")
             position[0] += code.word(call, 0).value
             again.append(position[0] < end)

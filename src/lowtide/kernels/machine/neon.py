@@ -11,15 +11,13 @@ from typing import ClassVar
 
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, INT8, INT16, UINT8, DType
+from lowtide.kernels.machine.capabilities import ARM_CAPABILITIES
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import Instruction, Microkernel, Sums
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import SsaValue
 
-# From Linux's elf.h and arm64 asm/hwcap.h.
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_CAPABILITIES = {"dotprod": (_AT_HWCAP, 1 << 20), "i8mm": (_AT_HWCAP2, 1 << 13), "bf16": (_AT_HWCAP2, 1 << 14)}
 _YIELD_HINT = 1
 _VECTOR_BYTES = 16
 _SPLITTING = 3  # instructions that part 16 low bytes from their high ones
@@ -80,7 +78,7 @@ def arm_features(triple: str) -> frozenset[str]:
     if "linux" in triple:
         getauxval = ctypes.CDLL(None).getauxval
         getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
-        return frozenset(["neon", *(name for name, (key, bit) in _CAPABILITIES.items() if getauxval(key) & bit)])
+        return frozenset(["neon", *(name for name, (key, bit) in ARM_CAPABILITIES.items() if getauxval(key) & bit)])
     has_dot = "darwin" in triple or "macos" in triple  # every Mac with an Arm processor
     return frozenset(["neon", "dotprod"] if has_dot else ["neon"])
 

@@ -154,6 +154,10 @@ class FunctionBuilder:
     def store(self, pointer: SsaValue, value: SsaValue) -> None:
         self.statement(f"store {value}, {pointer}, align 1")
 
+    def pointer_at(self, array: SsaValue, index: Index) -> SsaValue:
+        """The place of an entry in an array of pointers, which are as wide as the processor has them."""
+        return self.pure("ptr", 0, f"getelementptr ptr, {array}, {self.integer(index)}")
+
     def word(self, table: SsaValue, index: Index) -> Offset:
         """An entry of a table of 64-bit integers."""
         return Offset(self.read(self.address(table, index, 8), "i64"))
@@ -227,7 +231,7 @@ class FunctionBuilder:
             yield Offset(index)
             is_short, sums = len(self._lines) - first_line <= _SHORT_LOOP, sum(value.lanes > 0 for value in state)
             if self._loops > loops or not (is_short or sums >= _MANY_SUMS):
-                # LLVM would spend half its time on other ways to count addresses, which gain only in the tightest loops.
+                # LLVM would spend half its time on other ways to count addresses, which gain only in tight loops.
                 self._lines[first_line] = (
                     f"{index.name} = {self._call_text(_OPAQUE, 'i64', [counter, self.integer(0)])}"
                 )
