@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support.oracle import arrays, assert_graph_matches, graph_of
+from support.oracle import arrays, assert_graph_matches, assert_results_match, graph_of, pytorch_results
 from support.stock import Function
 from torch import linalg, special
 
+import lowtide
 from lowtide.errors import UnsupportedError
 from lowtide.ir.evaluate import evaluate
 
@@ -61,6 +62,17 @@ def test_small_matrices_are_factored_with_pivots():
     a[0] = torch.eye(4).roll(1, 0)
     inputs = a, b[..., :3]
     assert_graph_matches(graph_of(Function(factors), inputs), factors, inputs, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 9, 4), (1, 5)])
+def test_singular_values_at_any_scale_and_rank(shape):
+    def derived(x):
+        return linalg.svdvals(x), linalg.pinv(x, rtol=1e-4), linalg.eigvalsh(x.sign().mT @ x)
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    program = lowtide.compile(Function(derived), (x,))
+    for values in (x, x * 1e25, x * 1e-25, x * 0, x[..., :1] * x[..., :1, :]):
+        assert_results_match(program.run(values), pytorch_results(derived, (values,)), tolerance=2e-5)
 
 
 def test_a_large_matrix_is_refused_unless_it_is_constant():

@@ -21,6 +21,7 @@ from lowtide.frontend.aten import (  # noqa: F401
     sampling,
     selection,
     sequences,
+    singular,
     special,
     spectra,
     statistics,

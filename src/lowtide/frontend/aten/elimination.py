@@ -8,6 +8,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import add, binary, div, mul, square, sub
 from lowtide.frontend.aten.movement import transpose
 from lowtide.frontend.aten.operands import fixed
+from lowtide.frontend.aten.table import Declined
 from lowtide.ir import Node, build, ops
 from lowtide.ir.build import where
 from lowtide.ir.dims import Dim, smaller
@@ -22,6 +23,16 @@ def steps(count: Dim) -> range:
             "factor it outside the model"
         )
     return range(count)
+
+
+def on_run_time_values(x: Node) -> Node:
+    if x.is_constant:
+        raise Declined  # so that PyTorch computes it, at any size
+    return x
+
+
+def turned(x: Node, turns: bool) -> Node:
+    return transpose(x) if turns else x
 
 
 def row(x: Node, at: int) -> Node:

@@ -44,6 +44,8 @@ def take_flat(x: Node, indices: Node) -> Node:
 
 @imports("gather")
 def gather(x: Node, dim: int, indices: Node, **_: Any) -> Node:
+    if indices.type.size == 0:
+        return build.empty(x.type.with_shape(indices.shape))
     axis, rank = axis_of(x, dim), max(x.rank, 1)
     x, wanted = build.with_rank(x, rank), build.with_rank(indices, rank)
     for other in range(rank):

@@ -8,23 +8,28 @@ from typing import Any
 from lowtide.frontend.aten import elimination
 from lowtide.frontend.aten.arithmetic import add, binary, div, exp2, mul, sub
 from lowtide.frontend.aten.creation import triangle
-from lowtide.frontend.aten.elimination import Factors, column, factor, identity, reordered, row, row_numbers, substitute
+from lowtide.frontend.aten.elimination import (
+    Factors,
+    column,
+    factor,
+    identity,
+    on_run_time_values,
+    reordered,
+    row,
+    row_numbers,
+    substitute,
+    turned,
+)
 from lowtide.frontend.aten.movement import diagonal, transpose
 from lowtide.frontend.aten.operands import with_axis, without_axes
 from lowtide.frontend.aten.products import matmul
-from lowtide.frontend.aten.table import Declined, imports
+from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.dims import product, smaller
 from lowtide.ir.types import INT32, INT64
 
 _EXPONENTIAL_TERMS = 11
 _MOST_HALVINGS = 24  # past this, float32 has no digit of the result left
-
-
-def _on_run_time_values(x: Node) -> Node:
-    if x.is_constant:
-        raise Declined  # so that PyTorch computes it, at any size
-    return x
 
 
 def _diagonal(x: Node) -> Node:
@@ -36,10 +41,6 @@ def _first_failure(fails: Node) -> Node:
     axis = fails.rank - 1
     flags = build.pad(build.cast(fails, INT32), {axis: (1, 0)})
     return without_axes(build.apply(ops.ArgReduce("max", axis), flags), [axis])
-
-
-def _turned(x: Node, turns: bool) -> Node:
-    return transpose(x) if turns else x
 
 
 def _solved(factors: Factors, b: Node, *, transposed: bool = False) -> Node:
@@ -56,7 +57,7 @@ def _singularity(factors: Factors) -> Node:
 
 @imports("linalg_inv_ex")
 def inverse_and_status(x: Node, **_: Any) -> list[Node]:
-    factors = factor(_on_run_time_values(x))
+    factors = factor(on_run_time_values(x))
     return [_solved(factors, identity(x, *x.shape[-2:])), _singularity(factors)]
 
 
@@ -69,8 +70,8 @@ def inverse(x: Node) -> Node:
 def solve_with_status(a: Node, b: Node, *, left: bool = True, **_: Any) -> list[Node]:
     is_vector = b.rank == 1 or b.shape == a.shape[:-1]
     factors = factor(a)
-    x = _turned(
-        _solved(factors, _turned(with_axis(b, b.rank) if is_vector else b, not left), transposed=not left), not left
+    x = turned(
+        _solved(factors, turned(with_axis(b, b.rank) if is_vector else b, not left), transposed=not left), not left
     )
     return [without_axes(x, [x.rank - 1]) if is_vector else x, _singularity(factors)]
 
@@ -94,7 +95,7 @@ def tensor_solve(a: Node, b: Node, dims: list[int] | None = None, *, result: Ten
 
 def _signed_pivots(x: Node) -> Node:
     """Their product is the determinant."""
-    packed, pivots, _ = factor(_on_run_time_values(x))
+    packed, pivots, _ = factor(on_run_time_values(x))
     stays = without_axes(binary("eq", pivots, row_numbers(pivots)), [x.rank - 1])
     return build.where(stays, _diagonal(packed), build.unary("neg", _diagonal(packed)))
 
@@ -135,7 +136,7 @@ def matrix_power(x: Node, exponent: int) -> Node:
 @imports("linalg_matrix_exp", "matrix_exp")
 def matrix_exp(x: Node) -> Node:
     """Halved until its series is short, then squared as often. Keeping the identity apart keeps the small digits."""
-    sums = build.reduce("sum", build.unary("abs", _on_run_time_values(x)), [x.rank - 2, x.rank - 1])
+    sums = build.reduce("sum", build.unary("abs", on_run_time_values(x)), [x.rank - 2, x.rank - 1])
     halvings = build.clamp(build.unary("ceil", div(build.unary("log", sums), math.log(2))), 0)
     x = series = mul(x, exp2(build.unary("neg", halvings)))
     for term in range(_EXPONENTIAL_TERMS, 1, -1):
@@ -147,21 +148,21 @@ def matrix_exp(x: Node) -> Node:
 
 @imports("linalg_solve_triangular")
 def solve_triangular(a: Node, b: Node, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Node:
-    x = substitute(_turned(a, not left), _turned(b, not left), upper=upper == left, unit=unitriangular)
-    return _turned(x, not left)
+    x = substitute(turned(a, not left), turned(b, not left), upper=upper == left, unit=unitriangular)
+    return turned(x, not left)
 
 
 @imports("triangular_solve")
 def triangular_solve(
     b: Node, a: Node, upper: bool = True, turns: bool = False, unit: bool = False, *, result: list[TensorType]
 ) -> list[Node]:
-    return [substitute(_turned(a, turns), b, upper=upper != turns, unit=unit), build.broadcast(a, result[1].shape)]
+    return [substitute(turned(a, turns), b, upper=upper != turns, unit=unit), build.broadcast(a, result[1].shape)]
 
 
 @imports("linalg_cholesky_ex")
 def cholesky_and_status(x: Node, *, upper: bool = False, **_: Any) -> list[Node]:
-    lower = triangle("le", elimination.cholesky(_turned(_on_run_time_values(x), upper)))
-    return [_turned(lower, upper), _first_failure(build.unary("not", binary("gt", _diagonal(lower), 0)))]
+    lower = triangle("le", elimination.cholesky(turned(on_run_time_values(x), upper)))
+    return [turned(lower, upper), _first_failure(build.unary("not", binary("gt", _diagonal(lower), 0)))]
 
 
 @imports("linalg_cholesky", "cholesky")
@@ -171,17 +172,17 @@ def cholesky(x: Node, upper: bool = False) -> Node:
 
 @imports("cholesky_solve")
 def cholesky_solve(b: Node, root: Node, upper: bool = False) -> Node:
-    return substitute(_turned(root, not upper), substitute(_turned(root, upper), b, upper=False), upper=True)
+    return substitute(turned(root, not upper), substitute(turned(root, upper), b, upper=False), upper=True)
 
 
 @imports("cholesky_inverse")
 def cholesky_inverse(root: Node, upper: bool = False) -> Node:
-    return cholesky_solve(identity(_on_run_time_values(root), *root.shape[-2:]), root, upper)
+    return cholesky_solve(identity(on_run_time_values(root), *root.shape[-2:]), root, upper)
 
 
 @imports("linalg_lu_factor_ex", "_lu_with_info")
 def lu_and_status(x: Node, *_: Any, **__: Any) -> list[Node]:
-    factors = factor(_on_run_time_values(x))
+    factors = factor(on_run_time_values(x))
     return [factors.packed, add(without_axes(factors.pivots, [x.rank - 1]), 1), _singularity(factors)]
 
 
@@ -209,7 +210,7 @@ def _unpacked(factors: Factors) -> list[Node]:
 
 @imports("linalg_lu")
 def lu(x: Node, **_: Any) -> list[Node]:
-    return _unpacked(factor(_on_run_time_values(x)))
+    return _unpacked(factor(on_run_time_values(x)))
 
 
 @imports("lu_unpack")
@@ -220,7 +221,7 @@ def lu_unpack(packed: Node, pivots: Node, *_: Any, result: list[TensorType]) -> 
 
 @imports("linalg_lu_solve")
 def solve_by_factors(packed: Node, pivots: Node, b: Node, *, left: bool = True, adjoint: bool = False) -> Node:
-    return _turned(_solved(_from_lapack(packed, pivots), _turned(b, not left), transposed=left == adjoint), not left)
+    return turned(_solved(_from_lapack(packed, pivots), turned(b, not left), transposed=left == adjoint), not left)
 
 
 @imports("lu_solve")
@@ -230,16 +231,16 @@ def lu_solve(b: Node, packed: Node, pivots: Node) -> Node:
 
 @imports("geqrf")
 def reflections(x: Node) -> list[Node]:
-    packed, scales = elimination.householder(_on_run_time_values(x))
+    packed, scales = elimination.householder(on_run_time_values(x))
     return [packed, without_axes(scales, [x.rank - 2])]
 
 
 @imports("ormqr")
 def times_reflections(packed: Node, scales: Node, x: Node, left: bool = True, turns: bool = False) -> Node:
-    x, scales = _turned(x, not left), with_axis(scales, scales.rank - 1)
+    x, scales = turned(x, not left), with_axis(scales, scales.rank - 1)
     for step in elimination.steps(scales.shape[-1])[:: 1 if left == turns else -1]:
         x = elimination.reflected(x, packed, step, column(scales, step))
-    return _turned(x, not left)
+    return turned(x, not left)
 
 
 @imports("linalg_householder_product", "orgqr")

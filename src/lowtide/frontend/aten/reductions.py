@@ -19,7 +19,7 @@ from lowtide.frontend.aten.operands import (
 )
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Node, TensorType, build, ops
-from lowtide.ir.dims import lower_bound, product
+from lowtide.ir.dims import product, smaller
 from lowtide.ir.types import BOOL, INT8
 
 Kind = Literal["sum", "mean", "max", "min", "prod"]
@@ -70,11 +70,10 @@ def aminmax(x: Node, *, dim: int | None = None, result: list[TensorType], **_: A
 
 def _from_first_cell(x: Node, axes: list[int]) -> Node:
     """The same spread about a small mean. The rounding of a large one would swamp it."""
-    if any(lower_bound(x.shape[axis]) == 0 for axis in axes):
-        return x
     first = x
     for axis in axes:
-        first = build.slice_axis(first, axis, 0, 1)
+        cell = smaller(x.shape[axis], 1)
+        first = build.pad(build.slice_axis(first, axis, 0, cell), {axis: (0, 1 - cell)})
     return build.binary("sub", x, first)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import add, binary, sub
 from lowtide.frontend.aten.operands import axis_of, flattened, with_axis
 from lowtide.frontend.aten.sequences import cumulate, in_order
@@ -111,6 +112,8 @@ def selected(x: Node, axis: int, mask: Node) -> Node | Counted:
 @imports("masked_select")
 def masked_select(x: Node, mask: Node) -> Node | Counted:
     shape = build.where(mask, x, x).shape
+    if shape != build.with_rank(x, len(shape)).shape and not mask.is_constant:
+        raise UnsupportedError("torch.export bounds its result too low if the mask is the larger: expand() the tensor")
     return selected(build.broadcast(x, shape), 0, build.broadcast(mask, shape))
 
 
@@ -162,4 +165,6 @@ def unique_slices(x: Node, dim: int, *_: Any, **__: Any) -> list[Any]:
 def unique_consecutive(
     x: Node, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> list[Any]:
+    if dim is not None and dim < 0:
+        raise UnsupportedError("torch.export gives its result a wrong shape for a negative dim: use a positive one")
     return _distinct(x, dim, (return_inverse or dim is not None, return_counts or dim is not None), sorts=False)

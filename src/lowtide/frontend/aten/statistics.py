@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lowtide.frontend.aten.arithmetic import add, binary, div, isnan, mul, sub
+from lowtide.frontend.aten.creation import evenly_spaced
 from lowtide.frontend.aten.operands import Value, axis_of, flattened, moved_axis, tensor
 from lowtide.frontend.aten.sequences import cumulate, in_order
 from lowtide.frontend.aten.table import Declined, imports
@@ -82,10 +83,8 @@ def histogram(
     x: Node, bins: Node | int = 100, *, range: Any = None, weight: Node | None = None, density: bool = False
 ) -> list[Node]:
     x = flattened(x)
-    if isinstance(bins, int):  # as `linspace`, which counts from the nearer end
-        (low, high), numbers = _range_of(x, range, 0.5), build.positions(bins + 1)
-        step, is_early = div(sub(high, low), bins), binary("lt", numbers, (bins + 1) // 2)
-        bins = build.where(is_early, add(low, mul(step, numbers)), sub(high, mul(step, sub(bins, numbers))))
+    if isinstance(bins, int):
+        bins = tensor(evenly_spaced(*_range_of(x, range, 0.5), bins + 1), x.type.real.dtype)
     count = bins.shape[0] - 1
     inside = _within(x, build.slice_axis(bins, 0, 0, 1), build.slice_axis(bins, 0, count, 1))
     totals = _tally(sub(search(bins, x, right=True), 1), inside, weight, count, x)

@@ -131,7 +131,8 @@ class Resize(Op, name="resize"):
         self.require_per_axis(self.samplings, x)
         self.require(self.selects or x.is_float, "cannot blend {}", x)
         shape = tuple(s.outputs if s else dim for s, dim in zip(self.samplings, x.shape, strict=True))
-        self.require(0 not in shape + x.shape, "cannot resample {} to {}", x, shape)
+        lengths = [sizes[axis] for sizes in (shape, x.shape) for axis in self.axes]
+        self.require(0 not in lengths, "cannot resample {} to {}", x, shape)
         return x.with_shape(shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:

@@ -225,7 +225,7 @@ UNARY: dict[str, Callable[[SsaValue], SsaValue]] = {
     "atanh": _atanh,
     "floor": lambda x: x.apply("floor"),
     "ceil": lambda x: x.apply("ceil"),
-    "round": lambda x: x.apply("roundeven"),
+    "round": lambda x: x.apply("rint"),
     "trunc": lambda x: x.apply("trunc"),
     "abs": abs,
     "neg": operator.neg,

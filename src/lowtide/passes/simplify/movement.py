@@ -50,7 +50,10 @@ def slice_concat(node: Node) -> Node | None:
     start: Dim = op.starts[axis]
     for part in joined.inputs:
         ends = (start, start + (op.sizes[axis] - 1) * op.steps[axis])
-        if not part.quant and all(lower_bound(end) >= 0 and lower_bound(part.shape[axis] - end) > 0 for end in ends):
+        is_inside = all(lower_bound(end) >= 0 and lower_bound(part.shape[axis] - end) > 0 for end in ends)
+        if op.steps[axis] == 1:  # this form holds for a slice that may be empty too
+            is_inside = lower_bound(start) >= 0 and lower_bound(part.shape[axis] - start - op.sizes[axis]) >= 0
+        if is_inside and not part.quant:
             return build.apply(replace(op, starts=ops.replaced(op.starts, axis, start)), part)
         start -= part.shape[axis]
     return None

@@ -28,7 +28,10 @@ _ANY_OF_TIES = {"topk": (1, 2), "kthvalue": (1, 2), "mode": (1, 1), "sort": (1, 
 
 
 def problems(sample: Sample, actual: Sequence[np.ndarray]) -> Iterator[str]:
-    expected = tensors_of(_results(sample))
+    results = _results(sample)
+    if isinstance(results, int | float) and len(actual) == 1:  # a program gives the number of `item()` as a tensor
+        results = np.array(results, actual[0].dtype)
+    expected = tensors_of(results)
     if len(actual) != len(expected):
         yield f"it has {len(actual)} outputs, and PyTorch {len(expected)}"
         return
