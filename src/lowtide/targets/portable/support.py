@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lowtide.ir import Node, build, ops
+from lowtide.ir.rules.resizing import resize_by_lookups
 from lowtide.ir.types import FLOAT64
 from lowtide.passes import decompose
 from lowtide.passes.pooling import PoolLimits, check_pooling, pooling_rules
 from lowtide.passes.precision import NARROW_FLOATS, in_float32
-from lowtide.passes.resampling import resize_by_taking, resize_line_as_image
+from lowtide.passes.resampling import resize_line_as_image
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.portable import kernels
 from lowtide.targets.portable.division import check_division, from_floor_division, from_fmod
@@ -114,7 +115,7 @@ RULES = (
     decompose.stable_by_two_sorts,
     decompose.fourier_as_products,
     decompose.roi_align_by_lookups,
-    resize_by_taking,
+    resize_by_lookups,
     pad_before_convolution,
     from_floor_division,
     from_fmod,
