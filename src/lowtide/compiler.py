@@ -189,7 +189,8 @@ def quantize_model(
 
         scheme = Scheme(precision, quantization or Quantization(), target.constraints)
         run = (packer or Packer()).pack if precision in BITS else quantize
-        return run(without_scans(graph), calibration, Simulation, scheme, output_names)
+        keeps_scans = precision in BITS and calibration is None  # calibrating cannot look inside one
+        return run(graph if keeps_scans else without_scans(graph), calibration, Simulation, scheme, output_names)
     if calibration is not None or quantization is not None:
         reason = "the model is quantized already" if stored else f"the precision is {precision} (did you mean 'int8'?)"
         raise LowtideError(f"calibration and quantization options would have no effect: {reason}")

@@ -153,6 +153,8 @@ def test_a_recurrent_layer_of_a_dynamic_length():
         [(torch.randn(*size, 3),) for size in ((5, 2), (1, 1), (50, 4))],
     )
     assert_streams_match(model, inputs, "cpu", dynamic_shapes=shapes)
+    quantized = lowtide.compile(model, inputs[0], "cpu", "w8", dynamic_shapes=shapes)
+    assert_results_match(quantized.run(*inputs[2]), pytorch_results(model, inputs[2]), 0.02)
 
 
 def bounded(m, x, n):
@@ -169,6 +171,12 @@ def twice(m, x, n):
     return rows[rows > 0].cumsum(0), rows.sum(0), rows.shape[0], torch.zeros_like(rows)
 
 
+def rewritten(m, x, n):
+    y = x.clone()
+    y[x[:, 0] > 0] = m.a(x[x[:, 0] > 0])
+    return y, x.index_put(torch.where(x < 0), x[x < 0].exp())
+
+
 def suppressed(m, x, n):
     """The head of a detector such as YOLO."""
     found = m.a(x)
@@ -180,6 +188,7 @@ def suppressed(m, x, n):
 
 COUNTS = {
     "mask": lambda m, x, n: (x[x > 0] * 2, x.nonzero(), torch.where(x > 1), x[x > 0] + (-x)[x > 0], x[x > 0].mean()),
+    "rewritten": rewritten,
     "unique": lambda m, x, n: x.round().unique(return_counts=True),
     "item": lambda m, x, n: (x * (n.item() + 1), x / x.sum().item(), x[n.item() - 1], x[:, n], n.item() // 2),
     "scalars": lambda m, x, n: (

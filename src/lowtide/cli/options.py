@@ -47,6 +47,9 @@ class CompileOptions:
     min_snr: Annotated[float, typer.Option(help="Quantized: the least signal to noise, in decibels.")] = MIN_SNR
     no_repair: Annotated[bool, _flag("--no-repair", "Neither equalize channels nor widen tensors.")] = False
     input_shape: Annotated[str | None, typer.Option(metavar="N,C,H,W", help="For timm:NAME.")] = None
+    integer_only: Annotated[
+        bool, _flag("--integer-only", "cpu: quantize all that can be, for a core without floats.")
+    ] = False
     device: Annotated[str | None, typer.Option(help="OpenVINO: the device to compile for.")] = None
     system_config: Annotated[str | None, typer.Option(help="Ethos-U: Vela's system configuration.")] = None
     memory_mode: Annotated[str | None, typer.Option(help="Ethos-U: Vela's memory mode.")] = None
@@ -76,7 +79,10 @@ class CompileOptions:
     @property
     def target_options(self) -> dict[str, Any]:
         names = ("device", "system_config", "memory_mode", "optimise", "arena_cache_size", "intermediates")
-        given = {name: getattr(self, name) for name in names} | {"config": self.vela_config}
+        given = {name: getattr(self, name) for name in names} | {
+            "config": self.vela_config,
+            "integer_only": self.integer_only or None,
+        }
         return {name: value for name, value in given.items() if value is not None}
 
 

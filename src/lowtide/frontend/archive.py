@@ -7,6 +7,7 @@ archive is read here, and PyTorch's deserializer gets only what has been shown t
 
 from __future__ import annotations
 
+import importlib
 import io
 import json
 import zipfile
@@ -20,6 +21,7 @@ from lowtide.errors import FormatError, LowtideError, UnsupportedError
 from lowtide.frontend.inert import Unsafe, inert_copy, unknown_calls
 from lowtide.frontend.quiet import first_line, quietly
 
+_OPERATOR_PACKAGES = {"torchao": "torchao.quantization", "torchvision": "torchvision.ops"}
 _MODEL = "models/model.json"
 _EXAMPLES = "data/sample_inputs/model.pt"
 _HOW_TO_SAVE = 'torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2")'
@@ -85,8 +87,9 @@ def _deserialize(path: Path) -> ExportedProgram:
     with _package.PT2ArchiveReader(str(path)) as reader:
         _check_tensors(reader)
         text = reader.read_bytes(_MODEL)
-        if b"torch.ops.torchao." in text:
-            _define_torchao_operators(path)
+        for package, module in _OPERATOR_PACKAGES.items():
+            if f"torch.ops.{package}.".encode() in text:
+                _define_operators(path, package, module)
         description = inert_copy(json.loads(text))
         if unknown := [f"  {origin}" for origin in dict.fromkeys(unknown_calls(description))]:
             raise UnsupportedError("\n".join([f"{path} has unsupported operators:", *unknown]))
@@ -98,11 +101,13 @@ def _deserialize(path: Path) -> ExportedProgram:
         )
 
 
-def _define_torchao_operators(path: Path) -> None:
+def _define_operators(path: Path, package: str, module: str) -> None:
     try:
-        import torchao.quantization  # noqa: F401
+        importlib.import_module(module)
     except ImportError:
-        raise LowtideError(f"{path} was quantized with torchao, which reading it needs: pip install torchao") from None
+        raise LowtideError(
+            f"{path} has operators of {package}, which reading it needs: pip install {package}"
+        ) from None
 
 
 def _check_tensors(reader: Any) -> None:

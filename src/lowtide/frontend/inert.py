@@ -18,6 +18,7 @@ _KEPT_METADATA = ("stack_trace", "nn_module_stack")
 _OPERATOR = re.compile(
     r"torch\.ops\.(aten|prims|quantized_decomposed)\.(?!from_file|save|warn|_print)\w+\.\w+"
     r"|torch\.ops\.torchao\.(choose_qparams|quantize|dequantize)_affine\.default"
+    r"|torch\.ops\.torchvision\.(nms|roi_align)\.default"
     r"|torch\.ops\.higher_order\.(wrap_with_set_grad_enabled|wrap_with_autocast|cond|while_loop|map_impl|scan)"
     r"|_operator\.(eq|ne|l[et]|g[et]|neg|pos|mul|add|sub|floordiv|truediv|mod|pow|and_|or_|[lr]shift|getitem)"
     r"|math\.(trunc|floor|ceil)|torch\._?sym_[a-z]+"

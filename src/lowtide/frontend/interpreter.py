@@ -30,6 +30,7 @@ from lowtide.ir.graph import Kept
 # Blocks that only switch a mode around a subgraph, and the subgraph's position among their arguments.
 _MODE_BLOCKS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 _VIEW_OPS = (ops.Reshape, ops.Transpose, ops.Slice, ops.Broadcast, ops.Constant, ops.Foreign)
+_LATE_SETTING = "it takes a setting that is not known until the call: use tensor arithmetic, torch.where or torch.cond"
 _UNKNOWN = object()  # stands for a result that a refused operator left without a type
 
 
@@ -150,7 +151,7 @@ class Interpreter:
         if op.target in items.INDEXING or not items.is_size(node.target, node, source):
             return value.node
         if not isinstance(value.example, torch.SymInt):
-            raise UnsupportedError("it takes a setting that is not known until the call: use torch.where or torch.cond")
+            raise UnsupportedError(_LATE_SETTING)
         return self.sizes.dim(value.example.node.expr)
 
     def _call(self, node: fx.Node, origin: Origin, op: Operator, args: list[Any]) -> Any:
@@ -161,7 +162,12 @@ class Interpreter:
         fakes = [it for it in (example if isinstance(example, list | tuple) else [example]) if torch.is_tensor(it)]
         is_open = not all(map(self.sizes.are_known, fakes))
         call = _Call(node, origin, op, values, None if is_open else _mapped(example, torch.Tensor, self.sizes.type))
-        result = self._result(call)
+        try:
+            result = self._result(call)
+        except TypeError:  # an importer that wants a Python number is given a node
+            if not any(isinstance(self._values[source], Item) for source in values):
+                raise
+            raise UnsupportedError(_LATE_SETTING) from None
         for fake, part in zip(fakes, result if isinstance(result, list) else [result], strict=True) if is_open else ():
             self.sizes.learn(fake, part.shape)
         if op.in_place:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from fractions import Fraction
 from functools import reduce
 from typing import Any
@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from lowtide.errors import UnsupportedError
 from lowtide.frontend import conditions
 from lowtide.frontend.tensors import dense_dtype
-from lowtide.ir import Node, TensorType, build, dims
+from lowtide.ir import Node, TensorType, build, dims, topological
 from lowtide.ir.dims import Dim, Shape
 from lowtide.ir.limits import MAX_AXIS
 from lowtide.ir.memory import ceil_div
@@ -79,6 +79,17 @@ class Sizes:
         self._equalities = list(_equalities(exported))
         self._items: dict[Any, Node] = {}  # the symbols that stand for a tensor's value, and have bounds
         self.counts: dict[tuple[Dim, Node], None] = {}  # sizes that depend on values, each with what gives it
+        self._by_count: dict[Node, Dim] = {}
+        self._by_recipe: dict[Hashable, Node] = {}
+        self._firsts: dict[Node, Node] = {}
+
+    def _first_alike(self, count: Node) -> Node:
+        """PyTorch gives each use of one mask a size of its own, as in `x[x > 0] = f(x[x > 0])`."""
+        for node in topological([count], self._firsts):
+            is_scalar = node.is_constant and node.data.size == 1
+            key = (node.type, node.data.tobytes()) if is_scalar else (node.op, *map(self._firsts.get, node.inputs))
+            self._firsts[node] = self._by_recipe.setdefault(key, node)
+        return self._firsts[count]
 
     def note_item(self, number: Any, value: Node) -> None:
         """It becomes a symbol only if it is used as a size."""
@@ -94,7 +105,8 @@ class Sizes:
         elif equals := [other for one, other in self._equalities if one == expression and self._is_known(other)]:
             dim = self._known[expression] = self.dim(equals[0])
         else:
-            dim = self._known[expression] = self._new_size(expression, dims.upper_bound(most), count)
+            new = self._new_size(expression, dims.upper_bound(most), count)
+            dim = self._known[expression] = self._by_count.setdefault(self._first_alike(count), new)
         if not (count.is_constant and count.data.item() == dim):
             self.counts[dim, build.reshape(count, ())] = None
         return dim

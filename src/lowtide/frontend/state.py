@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -32,14 +31,14 @@ def watching(model: torch.nn.Module) -> Iterator[list[str]]:
 
     def leave(*_: Any) -> None:
         before, after = entered.pop(), Snapshot(model)
+        registered = dict(model.named_buffers(remove_duplicate=False))
         for path in before.changes(after):
-            if path not in buffers:
-                leaf = before.leaves.get(path)
-                if id(leaf) not in real_buffers or after.leaves.get(path) is not leaf:
-                    changed.append(path)  # it is not just another name for a buffer
-            elif isinstance(assigned := attrgetter(path)(model), torch.Tensor):
+            leaf = before.leaves.get(path)
+            is_buffer = path in buffers or (id(leaf) in real_buffers and after.leaves.get(path) is leaf)
+            changed.extend([] if is_buffer else [path])
+            if path in registered:
                 owner, name = path.rpartition(".")[::2]
-                setattr(model.get_submodule(owner), name, assigned.clone())  # export fails if it is an input itself
+                setattr(model.get_submodule(owner), name, registered[path].clone())  # export fails on an input itself
 
     # Tracing puts stand-ins in place of parameters and buffers, but writes for real into a tensor found elsewhere.
     with (

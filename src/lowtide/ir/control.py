@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from lowtide.ir import build
-from lowtide.ir.dims import Dim
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.ops import Unquantized
@@ -188,15 +187,16 @@ def unrolled(graph: Graph) -> Graph:
     """Write out each scan of a static length, for what cannot look inside one. Without any, the graph itself."""
     results = cache(_written_out)
 
-    def steps_of(node: Node) -> Dim:
-        return node.inputs[node.op.carried].shape[0] if isinstance(node.op, Scan) else 0
+    def fixed_steps(node: Node) -> int:
+        steps = node.inputs[node.op.carried].shape[0] if isinstance(node.op, Scan) else 0
+        return steps if isinstance(steps, int) else 0
 
     def unroll(node: Node) -> Node | None:
-        if not (isinstance(node.op, Scan) and isinstance(steps := steps_of(node), int) and steps):
+        if not (isinstance(node.op, Scan) and (steps := fixed_steps(node))):
             return None
         return results(replace(node.op, index=0), node.inputs, steps)[node.op.index]
 
-    return rewrite(graph, [unroll]) if any(steps_of(node) != 0 for node in graph.operations) else graph
+    return rewrite(graph, [unroll]) if any(map(fixed_steps, graph.operations)) else graph
 
 
 def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:

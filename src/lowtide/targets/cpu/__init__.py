@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from lowtide.errors import LowtideError
 from lowtide.ir import ops
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.sections import has_sections
@@ -40,8 +41,10 @@ def emit(graph: Graph, number: int) -> Payload:
     return Payload(CPU_BACKEND, graph, {SECTIONS_SPEC: b""} if has_sections(graph) else {})
 
 
-def target(name: str, precision: str) -> Target:
-    constraints = Constraints(fuses=True, rounds_rows=True)
+def target(name: str, precision: str, *, integer_only: bool = False) -> Target:
+    if integer_only and precision not in ("int8", "a16w8"):
+        raise LowtideError(f"integer_only would have no effect in {precision}: choose int8 or a16w8")
+    constraints = Constraints(integer_only=True) if integer_only else Constraints(fuses=True, rounds_rows=True)
     return Target(
         name,
         check,
