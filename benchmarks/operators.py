@@ -2,20 +2,20 @@
 
 python benchmarks/operators.py [PATTERN]
 
-Each time is the least of several short runs, which alternate between the two. Inputs change from call to call, or
-the processor would learn the branches of a sort.
+Each time is the least CPU time of several short runs, which alternate between the two. Inputs change from call to
+call, or the processor would learn the branches of a sort.
 """
 
 from __future__ import annotations
 
 import re
 import sys
-import timeit
 from collections.abc import Callable
 from itertools import cycle, starmap
 from typing import Any
 
 import torch
+from timing import least_cpu_times
 from torch import randn
 from torch.nn import functional
 from torchvision.ops import batched_nms, nms, roi_align
@@ -23,8 +23,6 @@ from torchvision.ops import batched_nms, nms, roi_align
 import lowtide
 
 DRAWS = 8
-ROUNDS = 7
-RUN_SECONDS = 0.01
 
 
 class Function(torch.nn.Module):  # type: ignore[misc]
@@ -72,14 +70,6 @@ def workloads() -> dict[str, tuple[Any, ...]]:
     }
 
 
-def least_times(*calls: Callable[[], Any]) -> list[float]:
-    numbers = [max(int(RUN_SECONDS / min(timeit.repeat(call, number=1, repeat=2))), 1) for call in calls]
-    rounds = [
-        [timeit.timeit(call, number=n) / n for call, n in zip(calls, numbers, strict=True)] for _ in range(ROUNDS)
-    ]
-    return [min(times) for times in zip(*rounds, strict=True)]
-
-
 def main(pattern: str = "") -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -90,9 +80,8 @@ def main(pattern: str = "") -> None:
             model = lowtide.load(lowtide.compile(Function(function), tuple(example)).to_bytes(), threads=1)
             tensors = [draw[name][1:] for draw in draws]
             arrays = [[x.numpy() for x in inputs] for inputs in tensors]
-            ours, theirs = least_times(
-                starmap(model, cycle(arrays)).__next__, starmap(function, cycle(tensors)).__next__
-            )
+            calls = {"ours": starmap(model, cycle(arrays)), "theirs": starmap(function, cycle(tensors))}
+            ours, theirs = least_cpu_times({key: call.__next__ for key, call in calls.items()}).values()
             print(f"| {name} | {ours * 1e6:,.0f} | {theirs * 1e6:,.0f} |", flush=True)
 
 

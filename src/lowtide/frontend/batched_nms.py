@@ -6,30 +6,28 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 
 
 @cache
-def _define_operator() -> Any:
-    """Run eagerly, it does what torchvision does."""
+def _define_operator(function: Any) -> tuple[Any, CodeType]:
+    """Its library, which must be kept, and the function's own code, which the operator runs outside a trace."""
     library = torch.library.Library("lowtide", "FRAGMENT")
     library.define("batched_nms(Tensor boxes, Tensor scores, Tensor groups, float threshold) -> Tensor")
-    library.impl("batched_nms", _eager, "CPU")
+    library.impl("batched_nms", FunctionType(function.__code__, function.__globals__), "CPU")
 
     def fake(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
         return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
     torch.library.register_fake("lowtide::batched_nms", fake, lib=library)
-    return library
-
-
-def _eager(*arguments: Any) -> Any:
-    return sys.modules["torchvision.ops.boxes"].batched_nms(*arguments)
+    return library, function.__code__
 
 
 def _traced(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+    """It runs among torchvision's globals, so it names only `torch`."""
     return torch.ops.lowtide.batched_nms(boxes, scores, idxs, iou_threshold)
 
 
@@ -40,8 +38,8 @@ def batched_nms_as_operator() -> Iterator[None]:
     if module is None:
         yield
         return
-    _define_operator()
-    function, code = module.batched_nms, module.batched_nms.__code__
+    function = module.batched_nms
+    _, code = _define_operator(function)
     function.__code__ = _traced.__code__
     try:
         yield

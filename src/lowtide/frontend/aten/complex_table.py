@@ -30,10 +30,10 @@ class Complex:
 
     @staticmethod
     def of(real: Node, imag: Node) -> Complex:
-        shape = build.binary("add", real, imag := build.cast(imag, real.type.real.dtype)).shape
-        return Complex(
-            build.concat([with_axis(build.broadcast(it, shape), len(shape)) for it in (real, imag)], len(shape))
-        )
+        imag = build.cast(imag, real.type.real.dtype)
+        shape = build.binary("add", real, imag).shape
+        halves = [with_axis(build.broadcast(part, shape), len(shape)) for part in (real, imag)]
+        return Complex(build.concat(halves, len(shape)))
 
     @property
     def shape(self) -> Any:
