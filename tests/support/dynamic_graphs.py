@@ -125,4 +125,5 @@ def calls_of(graph, seed, count=4):
     ones = {it.name: max(it.low, 1) for it in graph.symbols}
     between = ({name: builder.randint(ones[name], most[name]) for name in most} for _ in range(count))
     for sizes in (least, ones, most, *between):
-        yield sizes, [builder.normal(*(bind(dim, sizes) for dim in node.shape)) for node in graph.inputs]
+        values = [builder.normal(*(bind(dim, sizes) for dim in node.shape)) for node in graph.inputs]
+        yield sizes, [it.quant.quantize(x) if it.quant else x for it, x in zip(graph.inputs, values, strict=True)]
