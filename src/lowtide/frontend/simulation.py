@@ -20,9 +20,9 @@ from lowtide.ir.evaluate import real_values
 from lowtide.ir.rewrite import bound
 from lowtide.ir.sizes import sizes_of
 from lowtide.ir.types import FLOAT32
+from lowtide.quantize.calibrate import Observer
 
 Value: TypeAlias = torch.Tensor | np.ndarray  # a tensor if its real values are float32
-Observer: TypeAlias = Callable[[Node, np.ndarray], None]
 
 
 class Simulation:

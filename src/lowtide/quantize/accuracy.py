@@ -136,9 +136,10 @@ class Judgement:
     def __init__(self, graph: Graph, labels: Sequence[Labels] | None = None) -> None:
         self.graph = graph
         self.tallies = list(map(Tally, labels or label(graph, graph.outputs, Channels(graph))))
+        self._noises: np.ndarray | None = None
 
     def add(self, inputs: Sequence[np.ndarray], actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:
-        sizes = sizes_of(self.graph, inputs)
+        sizes, self._noises = sizes_of(self.graph, inputs), None
         for tally, ours, true in zip(self.tallies, actual, expected, strict=True):
             tally.add(true, sizes, ours)
 
@@ -148,7 +149,9 @@ class Judgement:
 
     def noises(self) -> np.ndarray:
         """Of every part of every output."""
-        return np.array([part.noise for tally in self.tallies for part in tally.parts()] or [0.0])
+        if self._noises is None:
+            self._noises = np.array([part.noise for tally in self.tallies for part in tally.parts()] or [0.0])
+        return self._noises
 
     @property
     def snr(self) -> float:

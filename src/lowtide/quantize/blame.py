@@ -18,12 +18,8 @@ from lowtide.ir.sizes import sizes_of
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.accuracy import Judgement
 from lowtide.quantize.calibrate import SampleCall, Simulation
+from lowtide.quantize.formats import Site
 from lowtide.quantize.progress import progress
-
-
-class Site(NamedTuple):
-    node: Node  # of the float graph
-    is_weights: bool  # otherwise it is the head of a group of tensors
 
 
 class Rounding(NamedTuple):

@@ -9,8 +9,9 @@ import numpy as np
 from lowtide.errors import CalibrationError
 from lowtide.ir import Graph, Node, Quant, build, ops, originating
 from lowtide.ir.types import FLOAT32, INT16, DType
-from lowtide.quantize.blame import Rounding, Site
+from lowtide.quantize.blame import Rounding
 from lowtide.quantize.channels import Channels
+from lowtide.quantize.formats import Site
 from lowtide.quantize.gates import can_gate, gated
 from lowtide.quantize.layers import Parameters
 from lowtide.quantize.ranges import Range, possible_range

@@ -62,4 +62,4 @@ def _term(component: Component, source: Source) -> _Term:
     # Judged where every channel fills the range, as it soon will.
     response += _IDLE * np.minimum((response * reach**2).mean() / reach**2, response.max())
     weight = source.plain / ((reach**NORM).sum() ** (2 / NORM) * response.sum())
-    return _Term(variables, reach, response, -1 if source.is_weights else 1, float(weight))
+    return _Term(variables, reach, response, -1 if source.site.is_weights else 1, float(weight))

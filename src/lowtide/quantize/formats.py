@@ -22,10 +22,11 @@ _FEW_WEIGHTS = 1 << 14  # may be floats whatever their share, if the result is p
 _LONGEST_PHASE = 16.0  # a 16-bit table has 512 entries, between which it draws straight lines
 
 
-class Widening(NamedTuple):
+class Site(NamedTuple):
+    """Something that is rounded: a group of tensors, by its head, or the weights of a layer or a lookup."""
+
     node: Node
-    tensor: str  # "input", "result" or "weights"
-    dtype: DType
+    is_weights: bool
 
 
 class Formats:
@@ -53,7 +54,7 @@ class Formats:
         self.int8_weights = {*filter(is_layer, self._integer), *finite_tables}
         self._all_weights = sum(weights.data.size for weights in set(map(weights_of, self.int8_weights)))
         self._float_weights = 0
-        self.widened: dict[tuple[Node, bool], Widening] = {}
+        self.widened: dict[Site, DType] = {}
         self._useful = {head for head in self.groups if self._is_computed_on(head)} - self._fixed
         self._widen_what_cannot_be_rounded(regions, bounds)
 
@@ -103,8 +104,7 @@ class Formats:
 
     def widen(self, head: Node, dtype: DType) -> None:
         self._store(head, dtype)
-        is_input = is_tap(head) or not head.inputs
-        self.widened[head, False] = Widening(head, "input" if is_input else "result", dtype)
+        self.widened[Site(head, False)] = dtype
 
     def may_widen_weights(self, node: Node, is_needed: bool) -> bool:
         allowed = max(self._all_weights * _MOST_FLOAT_WEIGHTS, _FEW_WEIGHTS * is_needed)
@@ -113,7 +113,7 @@ class Formats:
     def widen_weights(self, node: Node) -> None:
         self._float_weights += weights_of(node).data.size
         self.int8_weights.remove(node)
-        self.widened[node, True] = Widening(node, "weights", FLOAT32)
+        self.widened[Site(node, True)] = FLOAT32
 
     def drop_useless(self) -> None:
         """A tensor that lay between integer operations, and now lies between float ones, needs no rounding."""

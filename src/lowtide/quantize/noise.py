@@ -10,7 +10,7 @@ import numpy as np
 
 from lowtide.ir import Node, ops
 from lowtide.quantize.channels import Channels, layer_axis
-from lowtide.quantize.formats import Formats
+from lowtide.quantize.formats import Formats, Site
 from lowtide.quantize.ranges import Bounds
 from lowtide.quantize.roles import groups_of, is_depthwise, is_layer, is_tap, real_operands, weights_of
 from lowtide.quantize.scales import quant_for
@@ -32,8 +32,7 @@ class Source:
     Both list the channels of all `tensors`. A gain raises an activation, and lowers the weights that read it.
     """
 
-    node: Node  # a group's head, or what has the weights
-    is_weights: bool
+    site: Site
     tensors: list[Node]
     reach: np.ndarray
     response: np.ndarray
@@ -43,8 +42,8 @@ class Source:
     def noise(self, gains: np.ndarray | None) -> float:
         if gains is None or not self.plain:
             return self.plain + self.fixed
-        gains = 1 / gains if self.is_weights else gains
-        order = NORM if self.is_weights else np.inf  # each row of weights has its own largest
+        gains = 1 / gains if self.site.is_weights else gains
+        order = NORM if self.site.is_weights else np.inf  # each row of weights has its own largest
         step = norm(self.reach * gains, order) / norm(self.reach, order)
         return float(self.plain * step**2 * (self.response / gains**2).sum() / self.response.sum() + self.fixed)
 
@@ -77,7 +76,7 @@ class NoiseModel:
             plain = self.sensitivity.rows[head] * _UNIFORM_VARIANCE
         is_narrow = formats.dtypes[head] == formats.scheme.dtype and formats.is_integer(head)
         fixed = sum(self.sensitivity.constants.get(source, 0) for source in real_operands(head)) * is_narrow
-        return Source(head, False, group, np.maximum(-lows, highs), response, float(plain), fixed)
+        return Source(Site(head, False), group, np.maximum(-lows, highs), response, float(plain), fixed)
 
     def _own_response(self, formats: Formats, node: Node, head: Node) -> np.ndarray:
         """Without what a tap, which counts as a rounding of its own, passes on."""
@@ -97,7 +96,7 @@ class NoiseModel:
         response, x = self.sensitivity.response[node], node.inputs[0]
         nothing = np.zeros(0)
         if not is_layer(node) or x.is_constant or not weights.size:
-            return Source(node, True, [], nothing, nothing, 0.0, float(response.sum() * variances.mean()))
+            return Source(Site(node, True), [], nothing, nothing, 0.0, float(response.sum() * variances.mean()))
         is_compensated = scheme.options.rounding == "compensated"
         power = self.sensitivity.variance[x] + (0 if is_compensated else self.sensitivity.mean[x] ** 2)
         has_channels = self.channels.axes.get(x) == layer_axis(node)
@@ -107,9 +106,9 @@ class NoiseModel:
         shares = (response * variances).reshape(groups, -1).sum(1)
         plain = float(shares @ per_group) * (_LEFT_BY_COMPENSATION if is_compensated else 1)
         if not has_channels or is_depthwise(node) or not plain:  # a depthwise filter's own scale takes up any gain
-            return Source(node, True, [], nothing, nothing, 0.0, plain)
+            return Source(Site(node, True), [], nothing, nothing, 0.0, plain)
         reach = _column_reach(weights, peaks, groups)
-        return Source(node, True, [x], reach, power * np.repeat(shares, weights.shape[1]), plain)
+        return Source(Site(node, True), [x], reach, power * np.repeat(shares, weights.shape[1]), plain)
 
 
 def _column_reach(weights: np.ndarray, peaks: np.ndarray, groups: int) -> np.ndarray:

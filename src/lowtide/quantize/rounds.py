@@ -71,7 +71,7 @@ class Round:
         self.before, self.noise = noise, dict(noise)
         self.costs = Costs(self.formats, laboratory.sizes)
         self._cost_as_before = cache(self.costs.widening)  # of a group that many taps copy
-        self.groups = {source.node: source for source in noise if not source.is_weights}
+        self.groups = {source.site.node: source for source in noise if not source.site.is_weights}
         measured, estimated = trial.judgement.noises(), sum(noise.values())
         # What a unit of measured noise is in estimated noise. A ruined result can be far worse than it measures.
         unit = estimated / measured.sum()
@@ -139,25 +139,23 @@ class Round:
         return _Repair(effect, lambda: component.cost, partial(self.paid_for.update, offer.gains), component.needs_host)
 
     def _widening(self, source: Source) -> _Repair | None:
-        if source.is_weights:
+        if source.site.is_weights:
             return self._widening_weights(source)
-        formats = self.formats
-        if not (dtype := formats.wider(source.node)):
+        formats, own = self.formats, source.site.node
+        if not (dtype := formats.wider(own)):
             return None
         needs_host = dtype == FLOAT32 and formats.scheme.constraints.integer_only
-        touched = [*formats.groups[source.node], *formats.readers(source.node)]
+        touched = [*formats.groups[own], *formats.readers(own)]
         if needs_host and self.trial.judgement.snr >= MIN_SNR and any(map(_is_pooling, touched)):
             return None  # pooling leaves the accelerator only if the result would be unusable
 
         def heads() -> list[Node]:
             """A tap is no finer than the tensor that it copies."""
-            copied = [formats.heads.get(source.node.inputs[0])] if is_tap(source.node) else []
-            return [head for head in (source.node, *copied) if head and formats.wider(head) == dtype]
+            copied = [formats.heads.get(own.inputs[0])] if is_tap(own) else []
+            return [head for head in (own, *copied) if head and formats.wider(head) == dtype]
 
         def cost() -> float:
-            return sum(
-                (self.costs.widening if it is source.node else self._cost_as_before)(it, dtype) for it in heads()
-            )
+            return sum((self.costs.widening if it is own else self._cost_as_before)(it, dtype) for it in heads())
 
         def apply() -> None:
             for head in heads():
@@ -168,14 +166,14 @@ class Round:
             cost,
             apply,
             needs_host,
-            formats.is_owed(source.node),
+            formats.is_owed(own),
         )
 
     def _left(self, source: Source, dtype: DType) -> float:
         return self.noise[source] * _LEFT_IN_16_BITS if dtype == INT16 else 0.0
 
     def _widening_weights(self, source: Source) -> _Repair:
-        formats, node = self.formats, source.node
+        formats, node = self.formats, source.site.node
         return _Repair(
             lambda: {source: 0.0} if formats.may_widen_weights(node, self.trial.judgement.snr < NEEDED) else {},
             partial(self.costs.widening_weights, node),

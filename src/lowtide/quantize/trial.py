@@ -13,7 +13,7 @@ from lowtide.ir.dims import bind
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.sizes import sizes_of
 from lowtide.quantize.accuracy import Judgement, noise_at
-from lowtide.quantize.blame import Site, blame
+from lowtide.quantize.blame import blame
 from lowtide.quantize.bounds import expected_bounds
 from lowtide.quantize.calibrate import SampleCall, Simulation, Statistics
 from lowtide.quantize.channels import Channels
@@ -139,7 +139,7 @@ class Laboratory:
         self, formats: Formats, gains: Gains, noise: dict[Source, float]
     ) -> tuple[dict[Node, Range], dict[Source, float]]:
         """The range of each group, and how many times its noise exceeds what was predicted without headroom."""
-        sources = {source.node: source for source in noise if not source.is_weights}
+        sources = {source.site.node: source for source in noise if not source.site.is_weights}
         spans, growths = {}, {}
         for head in filter(formats.dtypes.__contains__, formats.groups):
             source = sources.get(head)
@@ -162,7 +162,7 @@ class Laboratory:
         predicted = trial.noise or {it: it.noise(None) for it in self.noise_model.sources(trial.formats)}
         total = max(sum(shares.values()), trial.judgement.noises().sum())  # rectified noise is counted twice
         scale = trial.judgement.noises().sum() / total if total else 0.0
-        return {it: max(noise, shares.get(Site(it.node, it.is_weights), 0) * scale) for it, noise in predicted.items()}
+        return {it: max(noise, shares.get(it.site, 0) * scale) for it, noise in predicted.items()}
 
     def _equalizations(self, formats: Formats, noise: dict[Source, float]) -> list[Equalization]:
         components = list(Ties(formats, self.channels, self.bounds, Costs(formats, self.sizes)).components())

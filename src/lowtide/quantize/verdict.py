@@ -11,6 +11,8 @@ import numpy as np
 from lowtide.errors import AccuracyError
 from lowtide.ir import Node, Origin, ops
 from lowtide.quantize.accuracy import EXACT, decibels
+from lowtide.quantize.formats import Site
+from lowtide.quantize.roles import is_tap
 from lowtide.quantize.trial import FormatTrial, Laboratory
 
 _NAMED = 3  # layers that an error blames
@@ -40,16 +42,22 @@ def _origin(node: Node) -> Origin:
     return Origin(f"input {node.op.label}") if isinstance(node.op, ops.Input) else node.origin
 
 
+def _tensor(site: Site) -> str:
+    if site.is_weights:
+        return "weights"
+    return "input" if is_tap(site.node) or not site.node.inputs else "result"
+
+
 def accuracy_of(laboratory: Laboratory, trial: FormatTrial, names: Sequence[str]) -> Accuracy:
     places = {node: place for place, node in enumerate(trial.formats.graph.nodes)}
-    changes = sorted(trial.formats.widened.values(), key=lambda change: places[change.node])
+    changes = sorted(trial.formats.widened.items(), key=lambda change: places[change[0].node])
     snr, floor = [decibels(part.noise) for part in trial.judgement.worst_parts()], laboratory.scheme.options.min_snr
     worst, name = min(zip(snr, names, strict=True), default=(EXACT, ""))
     return Accuracy(
         snr,
         sum(call.samples for call in laboratory.judged_calls),
         bool(laboratory.statistics.held_out),
-        list(dict.fromkeys(Widened(_origin(node), tensor, dtype.name) for node, tensor, dtype in changes)),
+        list(dict.fromkeys(Widened(_origin(site.node), _tensor(site), dtype.name) for site, dtype in changes)),
         {node: laboratory.channels.along(node, gains) for node, gains in trial.conversion.gains.items()},
         "" if floor is None or worst >= floor else _problem(laboratory, trial, name, worst),
     )
@@ -57,8 +65,8 @@ def accuracy_of(laboratory: Laboratory, trial: FormatTrial, names: Sequence[str]
 
 def _problem(laboratory: Laboratory, trial: FormatTrial, output: str, worst: float) -> str:
     scheme, options, noise = laboratory.scheme, laboratory.scheme.options, laboratory.explained(trial)
-    culprits = sorted(noise, key=noise.__getitem__, reverse=True)[:_NAMED]
     total = sum(noise.values()) or 1.0
+    culprits = {it.site: noise[it] / total for it in sorted(noise, key=noise.__getitem__, reverse=True)[:_NAMED]}
     remedies = {
         "calibrate on more data, preprocessed as for inference": True,
         "drop integer_io, which keeps the inputs and outputs from being widened": options.integer_io,
@@ -73,7 +81,7 @@ def _problem(laboratory: Laboratory, trial: FormatTrial, output: str, worst: flo
         f"the model would be unusable in {scheme.precision}: output {output} has a signal to "
         f"noise of {worst:.1f} dB against float, and at least {options.min_snr:g} dB is required",
         *(["The noise comes most from:"] * bool(culprits)),
-        *(f"  {noise[it] / total:4.0%} {'the weights of ' * it.is_weights}{_origin(it.node)}" for it in culprits),
+        *(f"  {culprits[it]:4.0%} {'the weights of ' * it.is_weights}{_origin(it.node)}" for it in culprits),
         "To mend it:",
         *(f"  {remedy}" for remedy, applies in remedies.items() if applies),
     ]
