@@ -269,3 +269,10 @@ def test_a_pointwise_layer_keeps_8_bit_weights_beside_a_widened_tensor(layer, sh
     assert signal_to_noise(ours[:, :512], true[:, :512]) > 30
     assert program.report.to_dict()["accuracy"]["widened"]
     assert len(program.to_bytes()) < 64 * 512 * 2
+
+
+@pytest.mark.parametrize("target", ["cpu", "xnnpack"])
+def test_a_large_layer_whose_rows_cannot_be_rounded(target):
+    layer, offsets = nn.Linear(64, 512), torch.randn(64) * 300
+    layer.bias.data -= layer.weight.data @ offsets
+    assert quality(layer, [(x + offsets,) for (x,) in draws(9, (32, 64))], target) > 25

@@ -35,7 +35,7 @@ class Conversion:
         self._restored: dict[Node, Node] = {}
         self._constants: dict[tuple[Node, Quant], Node] = {}
         self.layers: dict[Node, Node] = {}
-        self._by_rows: dict[Node, Node] = {}  # the products of layers that round rows since a tensor was widened
+        self.by_rows: dict[Node, Node] = {}  # the products of layers that round rows since a tensor was widened
         for node in formats.graph.nodes:
             with originating(node.origin):
                 self._add(node)
@@ -52,8 +52,8 @@ class Conversion:
                 error = partial(_activation_error, quant, low, high)
                 found[self.made[node]] = Rounding(Site(self.formats.heads[node], False), error)
         for node, layer in self.layers.items():
-            site, (x, weights, *bias) = Site(node, True), self._by_rows.get(node, layer).inputs
-            if node in self._by_rows:  # float weights are the remedy for this too
+            site, (x, weights, *bias) = Site(node, True), self.by_rows.get(node, layer).inputs
+            if node in self.by_rows:  # float weights are the remedy for this too
                 found.setdefault(x, Rounding(site, _rows_error))
             if weights.quant:
                 found[weights] = Rounding(site, partial(self.parameters.weights_error, node, weights.quant))
@@ -109,8 +109,8 @@ class Conversion:
             order = ops.channels_last_order(node.rank) if isinstance(node.op, ops.Conv) else range(node.rank)
             rows = build.transpose(build.cast(self.made[node.inputs[0]], FLOAT32), order)
             weights = build.reshape(weights, weights.shape[:2])
-            self._by_rows[node] = Node(ops.Linear(rounds_rows=True), [rows, weights, *rest])
-            self.layers[node] = build.transpose(self._by_rows[node], ops.inverse(order))
+            self.by_rows[node] = Node(ops.Linear(rounds_rows=True), [rows, weights, *rest])
+            self.layers[node] = build.transpose(self.by_rows[node], ops.inverse(order))
         else:
             self.layers[node] = Node(node.op, [build.cast(self.made[node.inputs[0]], FLOAT32), weights, *rest])
         return build.quantize(self.layers[node], quant)

@@ -54,6 +54,7 @@ class Formats:
         self.int8_weights = {*filter(is_layer, self._integer), *finite_tables}
         self._all_weights = sum(weights.data.size for weights in set(map(weights_of, self.int8_weights)))
         self._float_weights = 0
+        self.float_products: set[Node] = set()  # layers that could round rows, and must not
         self.widened: dict[Site, DType] = {}
         self._useful = {head for head in self.groups if self._is_computed_on(head)} - self._fixed
         self._widen_what_cannot_be_rounded(regions, bounds)
@@ -61,6 +62,7 @@ class Formats:
     def copy(self) -> Formats:
         other = copy.copy(self)
         other.dtypes, other.int8_weights, other.widened = dict(self.dtypes), set(self.int8_weights), dict(self.widened)
+        other.float_products = set(self.float_products)
         return other
 
     def is_integer(self, node: Node) -> bool:
@@ -79,9 +81,8 @@ class Formats:
 
     def can_round_rows(self, node: Node) -> bool:
         """Whether a layer keeps its integer products beside a float tensor, where it would otherwise run in float."""
-        constraints = self.scheme.constraints
-        is_offered = constraints.rounds_rows and not constraints.fuses and self.scheme.dtype == INT8
-        return is_offered and node in self.int8_weights and is_pointwise(node)
+        is_offered = self.scheme.constraints.rounds_rows and self.scheme.dtype == INT8
+        return is_offered and node in self.int8_weights and node not in self.float_products and is_pointwise(node)
 
     def readers(self, head: Node) -> list[Node]:
         """The operations outside a group that read it."""

@@ -174,9 +174,14 @@ class Round:
 
     def _widening_weights(self, source: Source) -> _Repair:
         formats, node = self.formats, source.site.node
+        is_needed, cost = self.trial.judgement.snr < NEEDED, partial(self.costs.widening_weights, node)
+        if node in self.trial.conversion.by_rows and not formats.may_widen_weights(node, is_needed):
+            return _Repair(
+                lambda: {source: self.trial.noise[source]}, cost, partial(formats.float_products.add, node), False
+            )
         return _Repair(
-            lambda: {source: 0.0} if formats.may_widen_weights(node, self.trial.judgement.snr < NEEDED) else {},
-            partial(self.costs.widening_weights, node),
+            lambda: {source: 0.0} if formats.may_widen_weights(node, is_needed) else {},
+            cost,
             partial(formats.widen_weights, node),
             formats.scheme.constraints.integer_only,
         )
