@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import transformers
 import typer
 from torch import nn
 from torch.export import Dim
@@ -80,6 +81,7 @@ def _text_encoder(batch: int) -> Model:
 
 def _any_image(name: str) -> Model:
     module = UNet().eval() if name == "U-Net" else networks.network(name)[0]
+    module = Results(module, "out").eval() if name in networks.SEGMENTATION else module
     axes = {axis: 32 * Dim(side, min=2, max=12) for axis, side in ((2, "rows"), (3, "columns"))}
     return Model(module, {"x": torch.randn(1, 3, 192, 224)}, {"x": axes})
 
@@ -92,6 +94,28 @@ def _decoder(tokens: int) -> Model:
     return Model(module, inputs, {"input_ids": {1: length}, "cache_position": {0: length}} if tokens > 1 else None)
 
 
+class Results(nn.Module):
+    """Some of a model's results, as plain tensors."""
+
+    def __init__(self, model: nn.Module, *fields: str) -> None:
+        super().__init__()
+        self.model, self.fields = model, fields
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        results = self.model(x)
+        return [results[field] for field in self.fields]
+
+
+def _speech_encoder() -> Model:
+    encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").get_encoder()
+    return Model(Results(encoder, "last_hidden_state").eval(), {"x": torch.randn(1, 80, 3000) / 2})
+
+
+def _detector() -> Model:
+    detector = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    return Model(Results(detector, "logits", "pred_boxes").eval(), {"x": torch.randn(1, 3, 320, 416)})
+
+
 MODELS: dict[str, Callable[[], Model]] = {
     "MiniLM, any length": partial(_text_encoder, 1),
     "MiniLM, any batch and length": partial(_text_encoder, 2),
@@ -102,6 +126,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "Warp": lambda: Model(Warp(256).eval(), {"x": torch.randn(1, 3, 256, 256)}),
     "Llama, any length": partial(_decoder, 32),
     "Llama, one token": partial(_decoder, 1),
+    "Whisper-tiny's encoder": _speech_encoder,
+    "DETR": _detector,
 }
 
 

@@ -136,10 +136,11 @@ CASES = {
     "nearest of a line": _resize((1, 4, "n"), scale_factor=4),
     "nearest to a fixed size": _resize(size=(11, 6)),
     "nearest exact": _resize(size=(13, 9), mode="nearest-exact"),
-    "bilinear": _resize(scale_factor=2, mode="bilinear"),
+    "bilinear": _resize(("b", 6, "y", "x"), scale_factor=(4, 3), mode="bilinear"),
     "bilinear by a fraction": _resize(scale_factor=(1.5, 0.7), mode="bilinear"),
     "bilinear with corners": _resize(scale_factor=3, mode="bilinear", align_corners=True),
     "linear": _resize((1, 4, "n"), scale_factor=3, mode="linear"),
+    "linear by a fraction": _resize((1, 4, "h"), scale_factor=1.25, mode="linear"),
     "resize like another": _function(
         lambda x, y: F.interpolate(x, y.shape[2:], mode="bilinear") + y, ("b", 4, "y", "x"), IMAGE
     ),
@@ -161,10 +162,12 @@ CASES = {
     "sums and extremes": _function(lambda x: (x.sum(1), x.amax(1), x.argmax(1), x.log_softmax(1), x.sum(2)), TOKENS),
     "last cells": _function(lambda x: (x[:, :, -1] * 2, x[:, :, :-2] + 1, x[:, :, ::2], x.flip(3)), IMAGE),
     "host in the middle": _function(_by_way_of_rows, TOKENS),
-    "one channel": _layers(lambda: [nn.Conv2d(1, 3, (3, 8), (2, 3))], ("b", 1, "h", "w")),
+    "one channel": _layers(lambda: [nn.Conv2d(1, 16, (3, 8), (1, 3))], ("b", 1, "h", "w")),
+    "transposed, with a lone tap": _layers(lambda: [nn.ConvTranspose1d(4, 6, 5, 3, 1)], ("b", 4, "n")),
     "multiples": _function(
         lambda x: F.interpolate(F.avg_pool2d(x, 2), x.shape[2:], mode="bilinear"), (1, 2, "2y", "4x")
     ),
+    "rolls": _function(lambda x: x.roll((-2, 3), (0, 1)), ("n", "m")),
     "positions": _function(lambda x: x + torch.arange(x.shape[1])[:, None] / x.shape[0], TOKENS),
 }
 

@@ -16,10 +16,10 @@ ON_HOST = {
     "nearest": {"view_copy"},
     "nearest to a fixed size": {"upsample_nearest2d"},
     "nearest exact": {"arange", "_to_copy", "div", "mul", "floor", "minimum", "clamp", "index_select"},
-    "bilinear": {"upsample_bilinear2d"},
+    "bilinear": {"view_copy"},
     "bilinear by a fraction": {"upsample_bilinear2d"},
     "bilinear with corners": {"upsample_bilinear2d"},
-    "linear": {"upsample_bilinear2d", "view_copy"},
+    "linear by a fraction": {"upsample_bilinear2d", "view_copy"},
     "resize like another": {"upsample_bilinear2d"},
     "warp": {"grid_sampler_2d"},
     "pixel shuffle": {"view_copy"},
@@ -27,6 +27,7 @@ ON_HOST = {
     "last cells": {"slice_copy", "flip"},
     "host in the middle": {"_to_copy", "sin", "view_copy", "slice_copy"},
     "multiples": {"upsample_bilinear2d"},
+    "rolls": {"slice_copy"},
     "positions": {"arange", "view_copy", "_to_copy"},
 }
 
@@ -61,3 +62,10 @@ def test_the_stock_kernels_alone_resample_as_pytorch_does(name):
     model, program = compiled(name, "portable")
     for inputs in calls(name):
         assert_results_match(program.run(*inputs), pytorch_results(model, inputs))
+
+
+def test_two_programs_share_a_transposed_convolution_through_the_cache():
+    (model, first), (_, second) = compiled("transposed", "xnnpack"), compiled("transposed", "xnnpack")
+    runs = [(program, inputs) for program in (first, second) for inputs in calls("transposed")[:3]]
+    for (_, inputs), results in zip(runs, run_on_phone(runs, "file"), strict=True):
+        assert_results_match(results, pytorch_results(model, inputs))

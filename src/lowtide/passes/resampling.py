@@ -4,33 +4,52 @@ from __future__ import annotations
 
 from functools import partial
 
-from lowtide.ir import Node, Sampling, build, ops
-from lowtide.ir.dims import Dim, larger, upper_bound
+from lowtide.ir import Node, Sampling, Sliding, build, ops
+from lowtide.ir.dims import Dim, larger, lower_bound, upper_bound
 from lowtide.ir.types import FLOAT32, INT32
 
 add, sub, mul, div = (partial(build.binary, function) for function in ("add", "sub", "mul", "div"))
 
+# A pool's vectors lie along the channels. Below this many, plus one for two cells of its windows, a scalar resize wins.
+_LEAST_CHANNELS = 2
 
-def _repeats(sampling: Sampling | None, length: Dim) -> int | None:
-    """How often it repeats each cell, if that is all it does."""
-    if not sampling:
-        return 1
-    count = upper_bound(sampling.outputs) // upper_bound(length)
-    is_even = sampling.mode.startswith("nearest") and not sampling.step and sampling.outputs == length * count
-    return count if is_even else None
+
+def _whole_factors(node: Node, modes: tuple[str, ...]) -> dict[int, int]:
+    """For each axis that it resizes, if it only enlarges spatial axes by whole factors, in one of these modes."""
+    if not isinstance(node.op, ops.Resize):
+        return {}
+    factors = {}
+    for axis, (sampling, length) in enumerate(zip(node.op.samplings, node.inputs[0].shape, strict=True)):
+        if sampling:
+            factors[axis] = upper_bound(sampling.outputs) // upper_bound(length)
+            if axis < 2 or sampling.mode not in modes or sampling.step or sampling.outputs != length * factors[axis]:
+                return {}
+    return factors
+
+
+def blend_by_averaging(node: Node) -> Node | None:
+    """Repeated cells, averaged over one cell's width. At an edge, an average that skips padding sees only that cell."""
+    factors = _whole_factors(node, ("linear",))
+    if not factors or all(isinstance(node.shape[axis], int) for axis in factors) or node.quant or node.inputs[0].quant:
+        return None
+    if lower_bound(node.shape[1]) < _LEAST_CHANNELS + sum(factors.values()) / 2:
+        return None
+    repeats = (Sampling(size, "nearest") if axis in factors else None for axis, size in enumerate(node.shape))
+    x = Node(ops.Resize(tuple(repeats)), node.inputs)
+    for axis, factor in factors.items():
+        x = build.pool("average", x, {axis: Sliding(factor, pad=(factor // 2, factor // 2))})
+    between_cells = {axis: Sliding(2) for axis, factor in factors.items() if factor % 2 == 0}
+    return build.pool("average", x, between_cells) if between_cells else x
 
 
 def repeat_channels_last(node: Node) -> Node | None:
     """With the channels last, copies side by side on each axis lie as repeated cells of the axis before it do."""
-    if not isinstance(node.op, ops.Resize) or min(node.op.axes, default=0) < 2:
-        return None
-    counts = list(map(_repeats, node.op.samplings, node.inputs[0].shape))
-    if not all(counts):
+    if not (factors := _whole_factors(node, ("nearest", "nearest_exact"))):
         return None
     order = ops.channels_last_order(node.rank)
     x = build.transpose(node.inputs[0], order)
-    for axis in reversed(node.op.axes):
-        x = build.concat([x] * (counts[axis] or 1), axis)
+    for axis, factor in reversed(factors.items()):
+        x = build.concat([x] * factor, axis)
     x = build.transpose(build.reshape(x, ops.reorder(node.shape, order)), ops.inverse(order))
     return build.quantize(x, node.quant)
 

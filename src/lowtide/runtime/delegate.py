@@ -51,7 +51,6 @@ class Delegate:
     inputs: tuple[TensorType, ...]
     outputs: tuple[TensorType, ...]
     threads: int | None = None
-    stand_in: bytes | None = None  # only a freshly compiled program has one
     key: str | None = None  # equal keys mean equal payloads
     dynamic_outputs: tuple[bool, ...] = ()  # for each output, whether its type gives only upper bounds
 

@@ -64,8 +64,10 @@ def open_conversion(program: pte.StoredProgram, call: pte.KernelCall) -> Runner:
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         x = source.data if source.data is not None else arrays[0]
         with np.errstate(all="ignore"):
-            if quant:
-                x = quant.quantize(x) if call.operator == _QUANTIZE else quant.dequantize(x)
+            if quant and call.operator == _QUANTIZE:  # the stock kernel multiplies by the scale's reciprocal
+                x = replace(quant, scales=(1.0,)).quantize(x * (np.float32(1) / np.float32(quant.scale)))
+            elif quant:
+                x = quant.dequantize(x)
             return [x.astype(result.dtype, copy=not quant).reshape(x.shape if result.dynamic else result.sizes)]
 
     return run

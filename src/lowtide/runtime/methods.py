@@ -60,7 +60,7 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
     methods = {}
     for name, manifest in manifests.items():
         program = as_function(programs[name], manifest.signature)
-        if delegate := sole_delegate(program, (), threads):
+        if delegate := sole_delegate(program, threads):
             backend = BACKENDS[delegate.backend]
             if backend.caches and rereader:  # so that the file's weights are not held beside the cache's
                 delegate = replace(delegate, source=partial(rereader.payload, name))
@@ -70,7 +70,7 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
             else:
                 methods[name] = Method(manifest, delegate.open, backend.checks_inputs)
         else:
-            methods[name] = Method(manifest, partial(open_steps, program, (), threads))
+            methods[name] = Method(manifest, partial(open_steps, program, threads))
     return methods, State(initial, lends_memory=False)
 
 

@@ -82,38 +82,33 @@ def _variables(program: pte.StoredProgram, used: Sequence[int]) -> list[int]:
     return [index for index in tensors if program.tensor(index).data is None]
 
 
-def _delegate(
-    program: pte.StoredProgram, call: pte.DelegateCall, input_count: int, threads: int | None, stand_in: bytes | None
-) -> Delegate:
+def _delegate(program: pte.StoredProgram, call: pte.DelegateCall, input_count: int, threads: int | None) -> Delegate:
     tensors = list(map(program.tensor, call.args))
     types = tuple(TensorType(tensor.sizes, tensor.dtype) for tensor in tensors)
     inputs, outputs = types[:input_count], types[input_count:]
     dynamic = tuple(tensor.dynamic for tensor in tensors[input_count:])
-    return Delegate(call.backend, call.payload, call.specs, inputs, outputs, threads, stand_in, dynamic_outputs=dynamic)
+    return Delegate(call.backend, call.payload, call.specs, inputs, outputs, threads, dynamic_outputs=dynamic)
 
 
-def sole_delegate(
-    program: pte.StoredProgram, stand_ins: Sequence[bytes | None], threads: int | None
-) -> Delegate | None:
+def sole_delegate(program: pte.StoredProgram, threads: int | None) -> Delegate | None:
     """The call that takes the program's inputs to its outputs, if one does. Its runner then needs no steps."""
     match [call for call in program.calls if not (_sets_sizes(call) or is_size_call(call))]:
         case [pte.DelegateCall() as call] if call.backend in BACKENDS and call.args == program.inputs + program.outputs:
-            return _delegate(program, call, len(program.inputs), threads, next(iter(stand_ins), None))
+            return _delegate(program, call, len(program.inputs), threads)
     return None
 
 
-def _steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], threads: int | None) -> Iterator[_Step]:
+def _steps(program: pte.StoredProgram, threads: int | None) -> Iterator[_Step]:
     groups = list(_groups(program))
     uses = [list(pte.with_members(program.values, (i for call in group for i in call.args))) for group in groups]
     last_use = {index: position for position, used in enumerate([*uses, program.outputs]) for index in used}
     known = set(program.inputs)
-    remaining_stand_ins = iter(stand_ins)
     for position, (group, used) in enumerate(zip(groups, uses, strict=True)):
         call, variables = group[0], _variables(program, used)
         reads = tuple(index for index in variables if index in known)
         writes = tuple(index for index in variables if index not in known)
         if isinstance(call, pte.DelegateCall) and call.backend in BACKENDS and call.args == reads + writes:
-            run = _delegate(program, call, len(reads), threads, next(remaining_stand_ins, None)).open()
+            run = _delegate(program, call, len(reads), threads).open()
         elif isinstance(call, pte.DelegateCall) or not writes:
             raise FormatError("the file is damaged: it has a call that Lowtide does not write")
         elif len(group) == 1 and is_conversion(program, call) and writes == call.args[-1:] != call.args[:1]:
@@ -127,8 +122,8 @@ def _steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], thread
         raise FormatError("the file is damaged: nothing writes one of its outputs")
 
 
-def open_steps(program: pte.StoredProgram, stand_ins: Sequence[bytes | None], threads: int | None) -> Runner:
-    steps = list(_steps(program, stand_ins, threads))
+def open_steps(program: pte.StoredProgram, threads: int | None) -> Runner:
+    steps = list(_steps(program, threads))
     inputs, outputs = program.inputs, program.outputs
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -7,14 +7,14 @@ from collections.abc import Collection
 from lowtide.ir.dims import Dim, Expression, Symbol, Symbolic, bind, symbols_of
 
 
-def solved(symbol: Symbolic, axes: Collection[Symbolic]) -> Dim | None:
-    """The symbol as an expression over an axis that is a multiple of it, plus a constant."""
+def solved(symbol: Symbolic, axes: Collection[Symbolic]) -> Expression | None:
+    """The symbol as an expression over an axis that is a multiple of it, plus a constant. It is not simplified."""
     for axis in axes:
         if isinstance(symbol, Symbol) and symbols_of(axis) == [symbol]:
             offset = bind(axis, {symbol.name: 0})
             step = bind(axis, {symbol.name: 1}) - offset
             if step > 0 and axis == symbol * step + offset:
-                return (axis - offset) // step
+                return Expression("//", Expression("-", axis, offset) if offset else axis, step)
     return None
 
 

@@ -23,7 +23,7 @@ def settle_by_bounds(node: Node) -> Node | None:
         outcomes = {0} if (0, 0) in bounds else set()
     else:
         outcomes = {int(COMPARISONS[function](np.array(a), np.array(b))) for a, b in itertools.product(*bounds)}
-    return build.broadcast(build.constant(*outcomes, node.dtype), node.shape) if len(outcomes) == 1 else None
+    return build.broadcast(build.constant(outcomes.pop(), node.dtype), node.shape) if len(outcomes) == 1 else None
 
 
 def choose_known_branch(node: Node) -> Node | None:

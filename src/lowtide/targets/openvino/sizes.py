@@ -81,7 +81,7 @@ class Sizes:
             value, axis = self._axes[dim]
             return opset.gather(opset.shape_of(value), integers([axis]), integers(0))
         expression = dim if isinstance(dim, Expression) else solved(dim, self._axes)
-        assert isinstance(expression, Expression)
+        assert expression
         return _ARITHMETIC[expression.operation](self.of(expression.left), self.of(expression.right))
 
     def scalar(self, dim: Dim) -> Any:

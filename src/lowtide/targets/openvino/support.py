@@ -6,14 +6,15 @@ import math
 from dataclasses import replace
 
 from lowtide.ir import Node, Sliding, build, ops
-from lowtide.ir.dims import upper_bound
+from lowtide.ir.dims import lower_bound, upper_bound
+from lowtide.ir.rules.resizing import resize_by_lookups
 from lowtide.ir.types import BOOL, FLOAT32, FLOAT64, INT8, INT16, UINT8
 from lowtide.passes import decompose
 from lowtide.passes.long_sums import LONGEST_SUM
 from lowtide.passes.pooling import PoolLimits, check_pooling, counts_padding, pooling_rules
+from lowtide.passes.pooling.geometry import has_empty_window
 from lowtide.passes.pooling.windows import pad_explicitly
 from lowtide.passes.precision import follows_layer, in_float32
-from lowtide.passes.resampling import resize_by_taking
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.openvino import operators
 from lowtide.targets.openvino.integers import check_integers, integers_in_float32
@@ -21,6 +22,7 @@ from lowtide.targets.openvino.movement import REDUCTIONS
 
 _LONGEST_NORM = 1 << 17
 _LONGEST_STABLE_SORT = 128
+_ALMOST_ZERO = 2.0**-126
 POOLS = PoolLimits(
     spatial_ranks=(1, 2, 3),
     channels_last=False,
@@ -72,6 +74,8 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("OpenVINO's int8 average counts padding without its zero point", "pad explicitly")
         case ops.Pad() if node.inputs[0].quant:
             return Refusal("OpenVINO's int8 pad loses the zero point", "use the next layer's own padding")
+        case ops.Conv() if _reads_mostly_padding(node):
+            return Refusal("OpenVINO crashes if all but one of the windows lie in padding", "pad explicitly")
         case ops.Conv() if _has_idle_stride(node):
             return Refusal("OpenVINO misreads one channel with a stride across one column", "use a stride of 1 there")
         case ops.Resize() if not _resizes_fixed_axes(node, node.op):
@@ -103,18 +107,35 @@ def _is_coarse(node: Node, function: str) -> bool:
 
 
 def _has_idle_stride(node: Node) -> bool:
-    """Whether a convolution of one channel has a stride across its only column."""
-    return isinstance(node.op, ops.Conv) and node.inputs[0].shape[1] == node.shape[-1] == 1 < node.op.windows[-1].stride
+    """Whether a convolution of one channel may have a stride across its only column."""
+    if not isinstance(node.op, ops.Conv):
+        return False
+    return node.inputs[0].shape[1] == 1 and lower_bound(node.shape[-1]) <= 1 < node.op.windows[-1].stride
 
 
-def drop_idle_stride(node: Node) -> Node | None:
+def add_spare_column(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Conv) or not _has_idle_stride(node):
         return None
+    *others, last = node.op.windows
+    windows = (*others, replace(last, pad=(last.pad[0], last.pad[1] + last.stride)))
+    wider = Node(replace(node.op, windows=windows), node.inputs, node.quant)
+    return build.slice_axis(wider, node.rank - 1, 0, node.shape[-1])
+
+
+def _reads_mostly_padding(node: Node) -> bool:
+    """Whether a convolution may have windows wholly in its padding, on an axis so short that few others remain."""
+    axes = zip(node.op.windows, node.inputs[0].shape[2:], strict=True) if isinstance(node.op, ops.Conv) else ()
+    return any(lower_bound(size) <= it.span + it.stride and has_empty_window(it, size) for it, size in axes)
+
+
+def pad_short_axes(node: Node) -> Node | None:
+    """OpenVINO would fold a pad of exact zeros back into the layer."""
+    if not isinstance(node.op, ops.Conv) or not _reads_mostly_padding(node):
+        return None
     x, *parameters = node.inputs
-    window, last = node.op.windows[-1], x.rank - 1
-    read = build.slice_axis(build.pad(x, {last: window.pad}), last, 0, window.span)
-    windows = (*node.op.windows[:-1], Sliding(window.size, dilation=window.dilation))
-    return Node(replace(node.op, windows=windows), [read, *parameters], node.quant)
+    padded = build.pad(x, {axis: window.pad for axis, window in enumerate(node.op.windows, 2)}, _ALMOST_ZERO)
+    windows = tuple(replace(window, pad=(0, 0), counted=(0, 0)) for window in node.op.windows)
+    return Node(replace(node.op, windows=windows), [padded, *parameters], node.quant)
 
 
 def pad_quantized_average(node: Node) -> Node | None:
@@ -139,7 +160,8 @@ RULES = (
     integers_in_float32,
     *pooling_rules(POOLS),
     pad_quantized_average,
-    drop_idle_stride,
+    pad_short_axes,
+    add_spare_column,
     decompose.expand_activation,
     decompose.expand_prelu,
     decompose.expand_exact_division,
@@ -147,7 +169,7 @@ RULES = (
     decompose.normalize_by_parts,
     decompose.cumulation_as_masked_sum,
     decompose.fourier_as_products,
-    resize_by_taking,
+    resize_by_lookups,
     decompose.pad_as_concat,
     decompose.through_float,
 )

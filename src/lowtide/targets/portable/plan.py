@@ -13,7 +13,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.formats import pte
 from lowtide.formats.container import Blob
 from lowtide.formats.pte_schema import SCALAR_TYPES
-from lowtide.ir.dims import Expression, Symbolic
+from lowtide.ir.dims import Expression, Symbolic, lower_bound
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.memory import Lifetime, plan_memory
 from lowtide.ir.types import INT64, TensorType
@@ -112,9 +112,12 @@ class Plan:
             operands: tuple[Any, ...]
             if dim in self._axes:
                 operator, operands = "aten::sym_size.int", self._axes[dim]
+            elif isinstance(dim, Expression) and dim.operation == "%" and lower_bound(dim.left) < 0:
+                whole = Expression("*", Expression("//", dim.left, dim.right), dim.right)  # the runtime's % is C's
+                operator, operands = "executorch_prim::sub.Scalar", (dim.left, whole)
             elif isinstance(dim, Expression):
                 operator, operands = f"executorch_prim::{_SIZE_OPERATORS[dim.operation]}.Scalar", (dim.left, dim.right)
-            elif isinstance(expression := solved(dim, self._axes), Expression):
+            elif expression := solved(dim, self._axes):
                 return self._size(expression)
             else:
                 raise UnsupportedError(f"no input has an axis of size {dim} itself: give one that Dim, not a multiple")

@@ -16,7 +16,7 @@ from lowtide.passes.pooling import pooling_rules
 from lowtide.passes.pooling.geometry import active_windows
 from lowtide.passes.pooling.movement import repool
 from lowtide.passes.precision import in_float32
-from lowtide.passes.resampling import repeat_channels_last
+from lowtide.passes.resampling import blend_by_averaging, repeat_channels_last
 from lowtide.targets.xnnpack import nodes
 from lowtide.targets.xnnpack.dynamic import can_infer
 from lowtide.targets.xnnpack.int8_weights import float_on_int8_weights
@@ -117,6 +117,7 @@ RULES: tuple[Rule, ...] = (
     decompose.unit_step_slices,
     decompose.take_as_slices,
     repeat_channels_last,
+    blend_by_averaging,
     decompose.resize_by_axis,
     decompose.fourier_as_products,
     merge_reshapes,
