@@ -194,7 +194,7 @@ def test_a_missing_vendor_package_names_the_extra(monkeypatch):
 def test_each_run_of_fallbacks_becomes_a_program_of_only_its_own_values():
     def alternating(x):
         for _ in range(8):
-            x = x.tanh().index_put((x.argmax(0)[:1],), x[:1], accumulate=True).cumsum(1)
+            x = x.tanh().index_put((x.argmax(0)[:1],), x[:1], accumulate=True).double().cumsum(1).float()
         return x
 
     x = torch.rand(4, 6, generator=torch.Generator().manual_seed(0))

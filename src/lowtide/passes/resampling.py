@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from lowtide.ir import Node, Sampling, Sliding, build, ops
-from lowtide.ir.dims import Dim, larger, lower_bound, upper_bound
-from lowtide.ir.types import FLOAT32, INT32
-
-add, sub, mul, div = (partial(build.binary, function) for function in ("add", "sub", "mul", "div"))
+from lowtide.ir.dims import lower_bound, upper_bound
 
 # A pool's vectors lie along the channels. Below this many, plus one for two cells of its windows, a scalar resize wins.
 _LEAST_CHANNELS = 2
@@ -60,47 +55,3 @@ def resize_line_as_image(node: Node) -> Node | None:
     (x,) = node.inputs
     image = build.reshape(x, (*x.shape[:2], 1, x.shape[2]))
     return build.reshape(Node(ops.Resize((None, *node.op.samplings)), [image], node.quant), node.shape)
-
-
-def resize_by_taking(node: Node) -> Node | None:
-    """The program works out which cells to read, as `Sampling.sources` does for a fixed size."""
-    if not isinstance(node.op, ops.Resize) or node.quant or node.inputs[0].quant:
-        return None
-    (x,) = node.inputs
-    for axis, sampling in enumerate(node.op.samplings):
-        if sampling:
-            x = _resampled(x, axis, sampling)
-    return x
-
-
-def _numbers(start: Dim, count: Dim = 1) -> Node:
-    return build.cast(build.apply(ops.Iota(start, count)), FLOAT32)
-
-
-def _positions(sampling: Sampling, length: Dim) -> Node:
-    index = _numbers(0, sampling.outputs)
-    step = sampling.step or div(_numbers(length), _numbers(sampling.outputs))
-    match sampling.mode:
-        case "nearest":
-            return mul(index, step)
-        case "nearest_exact":
-            return mul(add(index, 0.5), step)
-        case "linear":
-            return build.clamp(sub(mul(add(index, 0.5), step), 0.5), low=0)
-    return mul(index, div(_numbers(length - 1), _numbers(larger(sampling.outputs - 1, 1))))
-
-
-def _resampled(x: Node, axis: int, sampling: Sampling) -> Node:
-    length = x.shape[axis]
-    positions, last = _positions(sampling, length), _numbers(length - 1)
-
-    def cells(numbers: Node) -> Node:
-        inside = build.clamp(build.binary("minimum", numbers, last), 0, upper_bound(length))
-        return build.apply(ops.Take(axis), x, build.cast(inside, INT32))
-
-    low = build.unary("floor", positions)
-    if sampling.mode.startswith("nearest"):
-        return cells(low)
-    shape = ops.replaced((1,) * x.rank, axis, sampling.outputs)
-    weight = build.cast(build.reshape(sub(positions, low), shape), x.dtype)
-    return add(mul(cells(low), sub(1, weight)), mul(cells(add(low, 1)), weight))
