@@ -77,8 +77,10 @@ def _reads_channels_of(writer: Banding, access: Access, reader: Banding) -> bool
 def _link_before(banding: Banding, later: Sequence[Link], users: int) -> Link | None:
     """A stage as the new first link of a chain, if it can be one. `users` stages touch its result's buffer."""
     output, last = banding.stage.output, later[0].banding if later else banding
-    may_be_empty = any(lower_bound(size) < 1 for size in output.shape[1:])
-    if may_be_empty or banding.minimum > lower_bound(banding.height) or output.shape[0] != last.stage.output.shape[0]:
+    # A step has no tasks when its last result is empty, and no link may be empty otherwise.
+    if any(lower_bound(size) < 1 and size not in last.stage.output.shape for size in output.shape):
+        return None
+    if banding.minimum > max(lower_bound(banding.height), 1) or output.shape[0] != last.stage.output.shape[0]:
         return None
     sliced = bool(banding.channels and last.channels and banding.channels.size == last.channels.size)
     if any(link.stage.output.buffer.is_state and link.stage.output.buffer in banding.stage.traffic for link in later):
@@ -177,5 +179,5 @@ def chain_step(links: Sequence[Link], band_count: Amount, slices: Slices | None,
                 buffer, row_bytes = stage.output.buffer, deferred(banding.row_bytes)
                 step.local[buffer] = greatest((end - first) * row_bytes, step.local.get(buffer, 0))
                 step.local_limits[buffer] = row_bytes * deferred(banding.height)
-    step.count = count if dynamic else None
+    step.count = count * least(last.stage.output.size, 1) if dynamic else None
     return step
