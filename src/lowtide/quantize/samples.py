@@ -83,6 +83,8 @@ def _leaves(value: Any) -> Iterator[np.ndarray]:
 
 
 def _checked(array: np.ndarray, name: str, type: TensorType) -> np.ndarray:
+    if array.dtype.kind == "c":  # the graph holds the two parts along a last axis
+        array = np.stack([array.real, array.imag], -1)
     is_float = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
     if is_float != type.is_float or not (is_float or array.dtype.kind in "iub"):
         raise CalibrationError(f"{name} is {array.dtype}, but the model takes {type}; preprocess it as for inference")
