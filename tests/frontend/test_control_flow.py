@@ -121,6 +121,21 @@ def test_threads_share_the_steps_of_a_loop():
         assert_results_match(program.run(*call), expected, 1e-6)
 
 
+def test_large_layers_in_a_branch_in_a_loop():
+    """Such layers have stages that pad, transform and attend, and that threads share."""
+    model = Net(lambda m, x, n: while_loop(lambda i, x: i < n, lambda i, x: (i + 1, step(i, x)), (n * 0, x))[1])
+    model.a, model.b = (nn.Conv2d(32, 32, 3, padding=1, groups=it).requires_grad_(False) for it in (1, 32))
+
+    def attend(x):
+        return (nn.functional.scaled_dot_product_attention(*[model.b(x)] * 3) + x).contiguous()
+
+    def step(i, x):
+        return cond(i % 2 == 0, lambda x: model.a(x).relu().contiguous(), attend, (x,))
+
+    inputs = [(torch.randn(batch, 32, 23, 29), torch.tensor(steps)) for batch, steps in ((2, 3), (1, 2))]
+    assert_matches(model, inputs, threads=2, dynamic_shapes=({0: torch.export.Dim("batch", min=1, max=4)}, None))
+
+
 def test_a_fault_ends_a_loop():
     model = Net(lambda m, x, n: while_loop(lambda i: x.index_select(0, i).sum() < 100, lambda i: (i + 1,), (n[None],)))
     with pytest.raises(InputError, match="out of range"):
