@@ -1,0 +1,1 @@
+"""From stages to LLVM's text."""

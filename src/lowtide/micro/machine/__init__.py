@@ -1,0 +1,1 @@
+"""The cores, and a module for each instruction set."""

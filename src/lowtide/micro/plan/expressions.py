@@ -1,0 +1,64 @@
+"""Arithmetic on 32-bit integers, as data. Each expression knows the least and greatest value that it can have."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    low: int
+    high: int
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Seed(Expression):
+    """What the stage's own algorithm gives, such as a convolution's sums, with its bias."""
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expression):
+    """The stored value of one of the formula's operands."""
+
+    operand: int
+
+
+@dataclass(frozen=True)
+class Term:
+    """`value * multiplier`. With a `shift`, it is `(value << shift) * multiplier / 2**32`, rounded."""
+
+    value: Expression
+    multiplier: Expression | int
+    shift: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sum(Expression):
+    """`(terms + offset) >> fraction`. It is limited to `low` and to `high` where `clamps` says so."""
+
+    terms: tuple[Term, ...]
+    offset: int = 0
+    fraction: int = 0
+    clamps: tuple[bool, bool] = (False, False)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Expression):
+    """An entry of one of the formula's tables. The low `fraction` bits of the index blend it with the next."""
+
+    index: Expression
+    table: int
+    fraction: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Reciprocal(Expression):
+    """`numerator // value`, where the value is first raised to `least`."""
+
+    value: Expression
+    numerator: int
+    least: int

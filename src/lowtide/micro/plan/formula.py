@@ -1,0 +1,218 @@
+"""What a stage does with each cell before it stores it: the elementwise nodes of its group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lowtide.ir import Node, ops
+from lowtide.ir.evaluate import real_values
+from lowtide.ir.types import FLOAT32, INT8, INT32, Quant
+from lowtide.kernels.place.views import View, weights
+from lowtide.micro.plan.expressions import Seed, Sum
+from lowtide.micro.plan.fixed_point import FixedPoint, Inexact, Real
+from lowtide.micro.plan.rules import ShareOfOne
+
+STORED_STEPS = 2**23  # in the bound of a float tensor that is kept as integers. A sum of 256 of them still fits
+_MOST_BIAS = 2**29
+_SEGMENTS = {True: 256, False: 1024}  # of a blended table, for results of 8 bits and for finer ones
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Integers that stand for `(sums + correction) * steps + bias`. With the correction, they are within `bounds`.
+
+    The arrays broadcast to the stage's shape.
+    """
+
+    steps: np.ndarray
+    bounds: np.ndarray
+    correction: np.ndarray = field(default_factory=lambda: np.array(0))
+    bias: np.ndarray = field(default_factory=lambda: np.array(0.0))
+
+
+@dataclass(frozen=True)
+class Cellwise:
+    """A group as placed. `leaves` are what it reads, in the stage's shape: views, or the values of constants."""
+
+    shape: tuple[int, ...]
+    root: Node
+    nodes: Sequence[Node]
+    leaves: Mapping[Node, View | np.ndarray]
+    seed: Node | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`start` is the operand that the seed's sums begin from, if there is one."""
+
+    operands: Sequence[View]
+    start: int | None
+
+
+@dataclass(frozen=True)
+class IntegerFormula(Formula):
+    result: Sum
+    tables: Sequence[View] = ()
+
+
+@dataclass(frozen=True)
+class PlainFormula(Formula):
+    """The nodes as the graph states them, a cell at a time. `scaling` has the operands for the seed's steps and bias."""
+
+    group: Cellwise
+    leaves: Mapping[Node, int | np.ndarray]
+    scaling: tuple[int, int] | None = None
+
+
+def _stored_range(view: View) -> tuple[int, int]:
+    assert view.quant
+    return (-STORED_STEPS, STORED_STEPS) if view.dtype == INT32 else view.quant.limits
+
+
+def stored_magnitude(view: View) -> int:
+    """How far a quantized tensor's stored values can be from their zero point."""
+    assert view.quant
+    return max(abs(end - view.quant.zero_point) for end in _stored_range(view))
+
+
+class _Lowering:
+    """Turns a group into integer arithmetic, or raises `Inexact`."""
+
+    def __init__(self, group: Cellwise, sums: Sums | None) -> None:
+        self.group, self.fixed = group, FixedPoint(group.shape, _SEGMENTS[group.root.dtype == INT8])
+        self.start: int | None = None
+        self.values = {node: self._leaf(leaf) for node, leaf in group.leaves.items()}
+        self.stored: dict[Node, Sum] = {}
+        if group.seed:
+            if sums is None:
+                raise Inexact
+            self._keep(group.seed, self._seed(sums))
+        for node in group.nodes:
+            self._compute(node)
+
+    def _leaf(self, leaf: View | np.ndarray) -> Real:
+        if isinstance(leaf, np.ndarray):
+            return self.fixed.constant(leaf)
+        if not leaf.quant:
+            raise Inexact
+        return Real.of(self.fixed.load(leaf, *_stored_range(leaf)), leaf.quant.scale, leaf.quant.zero_point)
+
+    def _seed(self, sums: Sums) -> Real:
+        whole = np.clip(np.rint(sums.bias / sums.steps), -_MOST_BIAS, _MOST_BIAS)
+        if (start := whole + sums.correction).any():
+            self.start = self.fixed.integers(start.astype(np.int64).astype(INT32)).operand
+        bounds, rest = sums.bounds + np.abs(whole), sums.bias - whole * sums.steps
+        most, largest = int(bounds.max()), float(np.abs(bounds * sums.steps).max())
+        value = Real(((Seed(-most, most), sums.steps),), 0.0, -largest, largest)
+        # A bias that was quantized with the weights leaves only the rounding of its float32 scale.
+        is_whole = (np.abs(rest) <= np.abs(sums.bias) * 2.0**-21).all()
+        return value if is_whole else value + self.fixed.constant(rest)
+
+    def _keep(self, node: Node, value: Real, bounds: tuple[float, float] = (-math.inf, math.inf)) -> None:
+        if node.quant:
+            self.stored[node] = stored = self.fixed.quantized(value, node.quant, bounds)
+            value = Real.of(stored, node.quant.scale, node.quant.zero_point)
+        else:
+            value = self.fixed.clamp(value, *bounds)
+        self.values[node] = value
+
+    def _compute(self, node: Node) -> None:
+        if node.type.real.dtype != FLOAT32:
+            raise Inexact
+        x, *others = (self.values[source] for source in node.inputs)
+        match node.op:
+            case ShareOfOne():
+                self._keep(node, self.fixed.reciprocal(x, 1.0))
+            case ops.Cast():
+                self._keep(node, x)
+            case ops.Clamp(low, high):
+                self._keep(node, x, (low, high))
+            case ops.Unary():
+                self._keep(node, self.fixed.function(x, node.op.evaluate, node.quant))
+            case ops.Binary():
+                self._keep(node, self._binary(node, x, others[0]))
+            case _:
+                raise Inexact
+
+    def _binary(self, node: Node, a: Real, b: Real) -> Real:
+        assert isinstance(node.op, ops.Binary)
+        fixed, evaluate = self.fixed, node.op.evaluate
+        match node.op.function:
+            case "add":
+                return a + b
+            case "sub":
+                return a - b
+            case "mul":
+                return fixed.product(a, b)
+            case "maximum":
+                return a + fixed.clamp(b - a, 0, math.inf)
+            case "minimum":
+                return a + fixed.clamp(b - a, -math.inf, 0)
+            case "prelu":
+                return fixed.clamp(a, 0, math.inf) + fixed.product(fixed.clamp(a, -math.inf, 0), b)
+            case "div" if isinstance(divisors := self.group.leaves.get(node.inputs[1]), np.ndarray):
+                return fixed.product(a, fixed.constant(1 / divisors.astype(np.float64)))
+        if not b.terms:
+            return fixed.function(a, lambda x: evaluate(x, np.array(b.constant)), node.quant)
+        if not a.terms:
+            return fixed.function(b, lambda x: evaluate(np.array(a.constant), x), node.quant)
+        raise Inexact
+
+    def formula(self) -> tuple[IntegerFormula, Quant]:
+        root = self.group.root
+        if root.quant:
+            result, quant = self.stored[root], root.quant
+        else:
+            quant = Quant(INT32, (self.values[root].magnitude / (STORED_STEPS - 1),))
+            result, error = self.fixed.rounded(self.values[root], quant.scale, 0, -STORED_STEPS, STORED_STEPS)
+            if error > 2:  # it would be worse than the float32 that it stands for
+                raise Inexact
+        return IntegerFormula(self.fixed.operands, self.start, result, self.fixed.tables), quant
+
+
+def _plain_formula(group: Cellwise, sums: Sums | None) -> PlainFormula:
+    operands: list[View] = []
+
+    def operand(leaf: View | np.ndarray) -> int:
+        if not isinstance(leaf, View):
+            values = leaf.reshape((1,) * (len(group.shape) - leaf.ndim) + leaf.shape)
+            leaf = weights(values.shape, values.dtype, lambda: values).broadcast(group.shape)
+        operands.append(leaf)
+        return len(operands) - 1
+
+    leaves = {
+        node: leaf if isinstance(leaf, np.ndarray) and leaf.size == 1 else operand(leaf)
+        for node, leaf in group.leaves.items()
+    }
+    if sums is None:
+        return PlainFormula(operands, None, group, leaves)
+    start = operand(sums.correction.astype(np.int64).astype(INT32)) if sums.correction.any() else None
+    scaling = operand(sums.steps.astype(FLOAT32)), operand(sums.bias.astype(FLOAT32))
+    return PlainFormula(operands, start, group, leaves, scaling)
+
+
+def plan_formula(group: Cellwise, sums: Sums | None, must_keep_type: bool) -> tuple[Formula, Quant | None]:
+    """In integers if they can do it, and how the result is stored: a float tensor may become 32-bit integers."""
+    if group.root.quant or not must_keep_type:
+        try:
+            with np.errstate(all="ignore"):
+                return _Lowering(group, sums).formula()
+        except Inexact:
+            pass
+    return _plain_formula(group, sums), group.root.quant
+
+
+def constant_leaf(node: Node) -> np.ndarray:
+    values = real_values(node.data, node.type)
+    return values[(slice(1),) * values.ndim] if (values == values.flat[0]).all() else values
+
+
+def takes_vectors(formula: Formula, target: View) -> bool:
+    """Whether consecutive cells of the last axis can be computed together."""
+    views = [target, *formula.operands]
+    is_laid_out = target.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in views)
+    return isinstance(formula, IntegerFormula) and is_laid_out and all(view.dtype.kind == "i" for view in views)

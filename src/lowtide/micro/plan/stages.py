@@ -1,0 +1,173 @@
+"""A stage is one kernel as data. Most work on images: views whose axes are batch, row, pixel and channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from lowtide.ir import Sliding
+from lowtide.ir.dims import static
+from lowtide.ir.graph import Origin
+from lowtide.ir.types import DType
+from lowtide.ir.windows import Window
+from lowtide.kernels.abi import Region
+from lowtide.kernels.place.views import View
+from lowtide.micro.code import WORD
+from lowtide.micro.plan.formula import Formula
+
+BATCH, ROW, PIXEL, CHANNEL = range(4)
+
+
+def byte_strides(view: View) -> list[int]:
+    return [static(stride) * view.dtype.itemsize for stride in view.strides]
+
+
+def alignment(view: View) -> int:
+    """What is sure of the address of each run along the last axis. The caller aligns only elements."""
+    if view.buffer.region >= Region.ARGUMENTS:
+        return min(view.dtype.itemsize, WORD)
+    strides = [stride for stride, size in zip(byte_strides(view), view.shape[:-1], strict=False) if size != 1]
+    return math.gcd(WORD, static(view.offset) * view.dtype.itemsize, *strides)
+
+
+@dataclass(frozen=True)
+class Map:
+    """The formula is the whole job."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: View
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A convolution. `padding` is a row of zero points, which stands in for those outside the image."""
+
+    source: View
+    weights: View
+    padding: View | None
+    windows: tuple[Sliding, Sliding]
+
+
+@dataclass(frozen=True)
+class Depthwise(Filter):
+    """`weights` are by tile of channels, tap and channel. `together` taps have their products added before widening."""
+
+    lanes: int
+    together: int
+
+
+@dataclass(frozen=True)
+class Product(Filter):
+    """For a block of pixels, each one's window is gathered into a *patch*, and sums are made for a block of channels.
+
+    `weights` are by group, tile of channels, step of depth, channel and term.
+    """
+
+    groups: int
+    depth: int  # a whole number of steps
+    dtype: DType  # of the terms of a patch
+    gathers: bool  # or else the source's pixels are patches as they lie
+    widens_words: bool
+    tile: tuple[int, int]  # pixels and channels
+    block: tuple[int, int]
+    shift: int  # if not zero, sums have 64 bits and lose so many
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.block[0] * self.depth * self.dtype.itemsize * self.gathers
+
+    @property
+    def sums_bytes(self) -> int:
+        return math.prod(self.block) * WORD
+
+
+@dataclass(frozen=True)
+class Bins:
+    """For each output along an axis, the first cell that it reads and how many."""
+
+    first: np.ndarray
+    count: np.ndarray
+    dilation: int = 1
+
+    @staticmethod
+    def of(window: Window, length: int) -> Bins:
+        return Bins(*window.cells(length), window.dilation)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Quantized cells are combined as integers, each less its zero point and `shift` bits, and others as floats."""
+
+    source: View
+    kind: Literal["sum", "max", "min"]
+    bins: tuple[Bins, Bins]
+    tables: tuple[View, View]  # of each axis's bins
+    shift: int = 0
+    factors: View | None = None  # for sums of floats
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """Both operands have the stage's axes, and then the one that is summed. A `shift` is as for `Product`."""
+
+    left: View
+    right: View
+    is_integer: bool
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class Take:
+    """`source` and `indices` have the stage's axes. An index moves `stride` bytes."""
+
+    source: View
+    indices: View
+    length: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """The position of the first extreme along the source's last axis, which follows the stage's."""
+
+    source: View
+    kind: Literal["max", "min"]
+
+
+Plan: TypeAlias = Map | Copy | Depthwise | Product | Pool | MatMul | Take | Extreme
+
+
+@dataclass(frozen=True)
+class Read:
+    """With `rows`, the view is an image, and each row of the stage reads those of its bin. Otherwise, any."""
+
+    view: View
+    rows: Bins | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """With `has_rows`, the target is an image and a call can compute some of its rows."""
+
+    name: str
+    origin: Origin
+    plan: Plan
+    target: View
+    formula: Formula | None = None
+    reads: Sequence[Read] = field(default_factory=list)
+    has_rows: bool = False
+    uses_floats: bool = False  # other than to convert an input or an output
+
+    @property
+    def rows(self) -> int:
+        return self.target.sizes[ROW] if self.has_rows else 1
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.plan.patch_bytes + self.plan.sums_bytes if isinstance(self.plan, Product) else 0
