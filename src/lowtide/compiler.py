@@ -224,10 +224,8 @@ def quantize_method(
     batches = stream.batches(calibration) if signature.state else calibration
     if not has_sections(graph):
         quantized, accuracy = run(graph, calibration=batches, output_names=names)
-        counts = len(signature.input_names), len(signature.output_names)
-        return with_own_types(quantized, graph, options, *counts), accuracy and stream.judged(
-            quantized, accuracy, options
-        )
+        plain_state = with_own_types(quantized, graph, options, len(signature.input_names), len(signature.output_names))
+        return plain_state, accuracy and stream.judged(quantized, accuracy, options)
     graph = without_scans(graph)
     if not (head := head_of(graph)).outputs or options.integer_io or options.channels_last_io:
         raise UnsupportedError(

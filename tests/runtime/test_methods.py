@@ -98,6 +98,9 @@ def test_mistakes_name_the_method():
         lowtide.compile(models, inputs["store"])
     with pytest.raises(lowtide.LowtideError, match=r"method 'recall': .*needs example inputs"):
         lowtide.compile(models, {"store": inputs["store"]})
+    renamed = Stateful("y = x * m.other", other=models["store"].memory)
+    with pytest.raises(UnsupportedError, match="one tensor is 'memory' in 'store' but 'other' in 'recall'"):
+        lowtide.compile(models | {"recall": renamed}, inputs)
     models["recall"].memory = torch.zeros(1, WIDTH)
     with pytest.raises(UnsupportedError, match="'store' and 'recall' give 'memory' other values"):
         lowtide.compile(models, inputs)

@@ -46,3 +46,10 @@ def test_verify(body, tmp_path):
     torch.export.save(torch.export.export(smoother(body), (X,)), tmp_path / "model.pt2")
     result = CliRunner().invoke(app, ["verify", str(tmp_path / "model.pt2"), "--layers"], catch_exceptions=False)
     assert result.exit_code == 0 and "output, called again" in result.output and "aten.linear" in result.output
+
+
+def test_complex_inputs_and_state():
+    model, x = Stateful("y = m.turn.mul_(x) + 1", turn=torch.ones(4, dtype=torch.complex64)), torch.fft.fft(X[0, :4])
+    Tester(model, (x,)).export().to_edge_transform_and_lower().to_executorch().run_method_and_compare_outputs(
+        num_runs=2
+    )

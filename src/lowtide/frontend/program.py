@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from lowtide.errors import UnsupportedError, naming_method
+from lowtide.errors import UnsupportedError
 from lowtide.frontend.aliasing import MutableTensor
 from lowtide.frontend.aten.complex_table import with_complex_results
 from lowtide.frontend.buffers import Holdings
@@ -21,14 +20,12 @@ from lowtide.frontend.pt2e import fold_quantization
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.sizes import Sizes
 from lowtide.frontend.symbols import allow_empty, declare_symbols
-from lowtide.frontend.writes import likely_written
-from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.control import all_nodes
 from lowtide.ir.dims import Symbol, Symbolic, symbols_of, upper_bound
 from lowtide.ir.graph import Kept
 from lowtide.ir.sections import Bind
-from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, Signature, Tree
-from lowtide.passes.state import without_idle_state
+from lowtide.ir.signature import TENSOR, Signature, Tree
 
 
 class Imported(NamedTuple):
@@ -36,57 +33,13 @@ class Imported(NamedTuple):
     signature: Signature
 
 
-def import_program(exported: ExportedProgram, kept: Kept | None = None) -> Imported:
-    """The graph's constants are read-only views of the program's weights: serialize the graph to keep them."""
-    return import_methods({DEFAULT_METHOD: exported}, kept or {})[DEFAULT_METHOD]
-
-
-def import_methods(
-    methods: Mapping[str, ExportedProgram], kept: Kept, *, takes_empty: bool = False
-) -> dict[str, Imported]:
-    """A buffer that any of the methods writes is state in each that has a buffer of that name.
-
-    With `takes_empty`, a dynamic size may be 0 wherever the model is known to allow that.
-    """
-
-    def attempt(state: set[str]) -> tuple[list[Imported], set[str]]:
-        outcomes = []
-        for name, exported in methods.items():
-            with naming_method(name, methods):
-                outcomes.append(_import_widest(exported, state, kept, takes_empty))
-        return [imported for imported, _ in outcomes], {name for _, written in outcomes for name in written}
-
-    guess = {name for exported in methods.values() for name in likely_written(exported)}
-    imported, written = attempt(guess)
-    if written != {tensor.name for method in imported for tensor in method.signature.state}:
-        imported, _ = attempt(written)
-    results = {name: Imported(*method) for name, method in zip(methods, without_idle_state(imported), strict=True)}
-    for name, method in results.items():
-        if not method.graph.outputs:
-            with naming_method(name, methods):
-                raise UnsupportedError("the model returns no tensor")
-    _require_one_state(results)
-    return results
-
-
-def _require_one_state(methods: Mapping[str, Imported]) -> None:
-    first: dict[str, tuple[str, np.ndarray]] = {}
-    for name, method in methods.items():
-        for tensor in method.signature.state:
-            other, theirs = first.setdefault(tensor.name, (name, tensor.initial))
-            types = [TensorType(values.shape, values.dtype) for values in (theirs, tensor.initial)]
-            if types[0] != types[1] or (other != name and theirs.tobytes() != tensor.initial.tobytes()):
-                problem = "other values" if types[0] == types[1] else "the types {} and {}".format(*types)
-                raise UnsupportedError(
-                    f"methods share state by the buffer's name, and {other!r} and {name!r} give {tensor.name!r} "
-                    f"{problem}. Make them equal, or rename one"
-                )
-
-
-def _import_widest(
+def import_method(
     exported: ExportedProgram, state: set[str], kept: Kept, takes_empty: bool
 ) -> tuple[Imported, set[str]]:
-    """A size starts at 1 after all if a window slides along it, or if the import needs that."""
+    """Also gives the buffers that the program writes. The graph is right only if those are in `state`.
+
+    Despite `takes_empty`, a size starts at 1 if a window slides along it, or if the import needs that.
+    """
     labelled = labelled_inputs(exported)
     symbols = declare_symbols(exported, labelled)
     empty = allow_empty(exported, labelled, symbols) if takes_empty else set()
@@ -119,7 +72,6 @@ def _windowed_axes(op: ops.Op) -> Sequence[int]:
 
 
 def _import(exported: ExportedProgram, state: set[str], kept: Kept, sizes: Sizes) -> tuple[Imported, set[str]]:
-    """Also gives the buffers that the program writes. The graph is right only if those are in `state`."""
     examples = traced_arguments(exported)
     parameters = _parameters(exported, examples)
     labelled = labelled_inputs(exported)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from lowtide.frontend.snapshots import keep_buffers
 from lowtide.frontend.tensors import to_numpy, to_torch
@@ -27,7 +28,8 @@ class StatefulReference:
         restore = keep_buffers(module)
         try:
             for name, values in self._state.items():
-                module.get_buffer(name).detach().copy_(to_torch(values))
+                buffer = module.get_buffer(name).detach()
+                (torch.view_as_real(buffer) if buffer.is_complex() else buffer).copy_(to_torch(values))
             results = run_pytorch(self._exported, arrays, module)
             self._state = {name: to_numpy(module.get_buffer(name)).copy() for name in self._state}
         finally:

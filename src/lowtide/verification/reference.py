@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from lowtide.errors import LowtideError
+from lowtide.frontend.program import traced_arguments
 from lowtide.frontend.quiet import first_line
 from lowtide.frontend.tensors import to_numpy, to_torch
 
@@ -21,11 +21,14 @@ def tensors_of(nest: Any) -> list[np.ndarray]:
     return [np.array(leaf, order="C") for leaf in leaves if isinstance(leaf, np.ndarray)]
 
 
+def _like(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(tensor) if traced.is_complex() else tensor
+
+
 def run_pytorch(exported: Any, arrays: Sequence[np.ndarray], module: Any = None) -> list[np.ndarray]:
     """The results of the exported program, or of the `module` that it came from."""
     tensors = map(to_torch, arrays)
-    specs = (spec.arg for spec in exported.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT)
-    leaves = [spec.value if hasattr(spec, "value") else next(tensors) for spec in specs]
+    leaves = [_like(next(tensors), it) if isinstance(it, torch.Tensor) else it for it in traced_arguments(exported)]
     args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
     module = exported.module(check_guards=False) if module is None else module
     try:
