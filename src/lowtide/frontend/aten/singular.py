@@ -13,9 +13,9 @@ from lowtide.frontend.aten.arithmetic import add, binary, div, hypot, mul, squar
 from lowtide.frontend.aten.creation import triangle
 from lowtide.frontend.aten.elimination import identity, on_run_time_values, steps, turned
 from lowtide.frontend.aten.movement import flip, select, transpose
-from lowtide.frontend.aten.reductions import Kind
 from lowtide.frontend.aten.operands import Value, axis_of, tensor, without_axes
 from lowtide.frontend.aten.products import matmul
+from lowtide.frontend.aten.reductions import Kind
 from lowtide.frontend.aten.sequences import in_order
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.ir import Graph, Node, TensorType, build, control, ops
