@@ -65,14 +65,14 @@ def divergence(predict: Callable[[np.ndarray], Any], judged: np.ndarray, truths:
     return float(np.mean([(truth.exp() * (truth - ours)).sum(-1).mean() for ours, truth in pairs]))
 
 
-def rates(model: Any) -> Rates:
+def rates(model: Any, clock: Callable[[], float]) -> Rates:
     """As llama-bench times them: the better of two runs, and the reply starts from an empty cache."""
 
     def rate(calls: list[dict[str, np.ndarray]]) -> float:
-        start = time.perf_counter()
+        start = clock()
         for call in calls:
             model(**call)
-        return sum(len(call["cache_position"]) for call in calls) / (time.perf_counter() - start)
+        return sum(len(call["cache_position"]) for call in calls) / (clock() - start)
 
     prompt, reply = [arguments(range(PROMPT))], [arguments([position], position) for position in range(REPLY)]
     rate(prompt + reply[:1])
@@ -96,13 +96,16 @@ def print_quality(model: Any, wrapper: torch.nn.Module, files: dict[str, Path], 
             print(f"| `{precision}`{label} | {len(program.to_bytes()) / 1e6:.1f} | {ours:.4f} |", flush=True)
 
 
-def print_speed(wrapper: torch.nn.Module, files: dict[str, Path], programs: Path, threads: int, rounds: int) -> None:
-    source = exported(LastLogits(wrapper))
+def print_speed(
+    wrapper: torch.nn.Module, files: dict[str, Path], programs: Path, threads: int, rounds: int, *, busy: bool
+) -> None:
+    source, clock = exported(LastLogits(wrapper)), time.process_time if busy else time.perf_counter
     print("| Tokens a second | Lowtide | llama.cpp | Ratio |\n|---|--:|--:|--:|")
     for precision, path in files.items():
         lowtide.compile(source, precision=precision).save(saved := FOLDER / f"language-{precision}.pte")
         model = lowtide.load(saved, threads=threads)
-        turns = [(rates(model), llama_cpp.rates(programs, path, threads, PROMPT, REPLY)) for _ in range(rounds)]
+        peer = partial(llama_cpp.rate, programs, path, threads, busy=busy)
+        turns = [(rates(model, clock), (peer(PROMPT, 0), peer(0, REPLY))) for _ in range(rounds)]
         for work, (ours, theirs) in zip(("reading a prompt", "generating"), np.max(turns, 0).T, strict=True):
             label = f"`{precision}` and {PEERS[precision]}, {work}"
             print(f"| {label} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} |", flush=True)
@@ -116,15 +119,19 @@ def main(
     rounds: int = 3,
     quality: bool = True,
     speed: bool = True,
+    busy: bool = False,
 ) -> None:
-    """PROGRAMS is the folder with llama-bench and llama-quantize. The default text is Python's own reference."""
+    """PROGRAMS is the folder with llama-bench and llama-quantize. The default text is Python's own reference.
+
+    On a `busy` machine, each engine has one thread and is timed by the CPU time that it takes.
+    """
     torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     files = {precision: llama_cpp.quantized_file(programs, model, kind, FOLDER) for precision, kind in PEERS.items()}
     model.generation_config.update(use_cache=True, cache_implementation="static")
     wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=CONTEXT)
     if speed:
-        print_speed(wrapper, files, programs, threads, rounds)
+        print_speed(wrapper, files, programs, 1 if busy else threads, rounds, busy=busy)
     if quality:
         print_quality(model, wrapper, files, text.read_text() if text else "\n".join(topics.values()))
 

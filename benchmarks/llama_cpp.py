@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +71,20 @@ def real_weights(model: Any, path: Path) -> dict[str, torch.Tensor]:
     return result
 
 
-def rates(programs: Path, path: Path, threads: int, prompt: int, reply: int) -> tuple[float, float]:
-    """Tokens a second, in reading a prompt and in generating."""
-    options = {"-m": path, "-t": threads, "-p": prompt, "-n": reply, "-r": 2, "-o": "json"}
+def _bench(programs: Path, path: Path, threads: int, prompt: int, reply: int, repeats: int) -> tuple[Any, float]:
+    """Its results, and the CPU time that it took."""
+    options = {"-m": path, "-t": threads, "-p": prompt, "-n": reply, "-r": repeats, "-o": "json"}
     command = [programs / "llama-bench", *(str(word) for pair in options.items() for word in pair)]
-    reading, generating = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return max(reading["samples_ts"]), max(generating["samples_ts"])
+    before = os.times()
+    results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    after = os.times()
+    return results, after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def rate(programs: Path, path: Path, threads: int, prompt: int, reply: int, *, busy: bool) -> float:
+    """Tokens a second, in reading a `prompt` or in generating a `reply`. If `busy`, a second is one of CPU time."""
+    run = partial(_bench, programs, path, threads, prompt, reply)
+    if not busy:
+        return float(max(run(2)[0][0]["samples_ts"]))
+    extra = 6 if prompt else 2  # the difference leaves out loading and warming up
+    return extra * (prompt + reply) / (run(1 + extra)[1] - run(1)[1])

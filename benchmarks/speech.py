@@ -13,12 +13,18 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import lowtide
 from benchmarks.peers import FOLDER
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, least_cpu_times
 from examples import transcribe as example
 
 
-def main(recordings: list[Path], name: str = example.NAME, threads: int = 2, rounds: int = 3) -> None:
-    """RECORDINGS are WAV files of English speech, of which the first 30 seconds are used."""
+def main(
+    recordings: list[Path], name: str = example.NAME, threads: int = 2, rounds: int = 3, busy: bool = False
+) -> None:
+    """RECORDINGS are WAV files of English speech, of which the first 30 seconds are used.
+
+    On a `busy` machine, each engine has one thread and is timed by the CPU time that it takes.
+    """
+    threads, timed = (1, least_cpu_times) if busy else (threads, alternate)
     torch.set_num_threads(threads)  # for the spectrogram, which CTranslate2 leaves to its caller
     processor, model = WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
     features, tokenizer = processor.feature_extractor, processor.tokenizer
@@ -42,7 +48,7 @@ def main(recordings: list[Path], name: str = example.NAME, threads: int = 2, rou
     for path in recordings:
         samples = example.read_wav(path, features.sampling_rate)[: features.n_samples]
         tokens = ours(samples)
-        times = alternate({"ours": partial(ours, samples), "theirs": partial(theirs, samples)}, rounds)
+        times = timed({"ours": partial(ours, samples), "theirs": partial(theirs, samples)}, rounds)
         cells = f"{times['ours'] * 1e3:.0f} | {times['theirs'] * 1e3:.0f} | {times['theirs'] / times['ours']:.2f}"
         same = "yes" if tokens == theirs(samples) else "no"
         print(f"| {len(samples) / features.sampling_rate:.1f} | {len(tokens)} | {cells} | {same} |", flush=True)
