@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import xxhash
 
 from lowtide.c_export.backend import backend_file, backend_source
 from lowtide.c_export.cmake import cmake_text
+from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.header import header_text
 from lowtide.c_export.interface import Interface, Method, prefixed
 from lowtide.c_export.object_file import object_file
@@ -24,6 +25,7 @@ from lowtide.ir.sections import has_sections
 from lowtide.ir.serialize import decode_graph
 from lowtide.ir.sizes import bind_sizes
 from lowtide.kernels.processor import Processor
+from lowtide.micro.machine.cores import Core, is_microcontroller, named_core
 from lowtide.program import Program
 from lowtide.runtime.cpu.payloads import CpuMethod, read_cpu_methods
 from lowtide.runtime.reading import Source
@@ -87,6 +89,19 @@ def _files(interface: Interface, processors: Sequence[Processor]) -> dict[str, b
     return {".o": code, **files}
 
 
+def _firmware_files(
+    interface: Interface, core: Core, workspace_limit: int | None, log: Callable[[str], object] | None
+) -> dict[str, bytes | bytearray | memoryview]:
+    firmware = firmware_object(interface, core, workspace_limit)
+    if log:
+        log(str(firmware))
+    return {
+        ".o": firmware.content,
+        ".h": header_text(interface, str(core), firmware.workspace_bytes).encode(),
+        ".cmake": cmake_text(interface.name, core.triple, has_backend=False).encode(),
+    }
+
+
 @delaying_fork()
 def export_c(
     program: Program | Source,
@@ -97,23 +112,31 @@ def export_c(
     shapes: Sequence[Sequence[int]] = (),
     threads: int = 1,
     executorch: bool = False,
+    *,
+    workspace_limit: int | None = None,
+    log: Callable[[str], object] | None = None,
 ) -> tuple[Path, Path]:
     """Write `NAME.o`, `NAME.h` and `NAME.cmake`, and return the paths of the first two.
 
     `shapes` fixes the inputs of a dynamic program. `executorch` adds `NAME_backend.cpp` and `NAME.pte`.
+    For a Cortex-M, `workspace_limit` is in bytes, and `log` is given a summary of the flash, RAM and stack.
     """
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise LowtideError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or underscores")
-    processors = named_variants(triple, cpu)
+    core = named_core(triple, cpu) if is_microcontroller(triple, cpu) else None
+    processors = [] if core else named_variants(triple, cpu)
+    if workspace_limit is not None and not core:
+        raise LowtideError("--workspace-limit is for Cortex-M: leave it out, or name a core such as --cpu cortex-m55")
     if not 1 <= threads <= _MOST_THREADS:
         raise LowtideError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
-    if threads > 1 and "windows" in processors[0].triple:
+    if threads > 1 and any("windows" in processor.triple for processor in processors):
         raise LowtideError("threads wait with sched_yield, which Windows lacks: export for one thread")
     written = Path(folder, f"{name}.pte")
     if executorch and isinstance(program, str | os.PathLike) and written.resolve() == Path(program).resolve():
         raise LowtideError(f"the backend's file would overwrite {program}: choose another name or folder")
     source = program.to_bytes() if isinstance(program, Program) else program
-    files = _files(_interface(source, name, shapes, threads, executorch=executorch), processors)
+    interface = _interface(source, name, shapes, threads, executorch=executorch)
+    files = _firmware_files(interface, core, workspace_limit, log) if core else _files(interface, processors)
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:

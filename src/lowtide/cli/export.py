@@ -19,6 +19,9 @@ def command(
     ] = None,
     threads: Annotated[int, typer.Option(help="How many of the caller's threads enter NAME_run_thread.")] = 1,
     executorch: Annotated[bool, typer.Option("--executorch", help="Also write a backend and a .pte for it.")] = False,
+    workspace_limit: Annotated[
+        int | None, typer.Option(metavar="BYTES", help="For a Cortex-M: run layers row by row until they fit.")
+    ] = None,
 ) -> None:
     """Write an object file and a header for a C or C++ application."""
     from lowtide.c_export import export_c
@@ -27,4 +30,7 @@ def command(
         shapes = [[int(size) for size in text.split(",") if size] for text in shape or []]
     except ValueError as error:
         raise LowtideError(f"a shape is integers with commas between them, such as 1,3,224,224, not {shape}") from error
-    print("Saved {} and {}".format(*export_c(program, name, output, triple, cpu, shapes, threads, executorch)))
+    paths = export_c(
+        program, name, output, triple, cpu, shapes, threads, executorch, workspace_limit=workspace_limit, log=print
+    )
+    print("Saved {} and {}".format(*paths))
