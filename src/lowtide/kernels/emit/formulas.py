@@ -58,12 +58,12 @@ def _result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue |
             rounded = partial(formats.rounded, result, previous.dtype, previous.quant, is_finite=formula.is_finite)
             values[previous] = result if exact else rounded()
         inputs = [values[source] if source in values else _scalar(kernel, source) for source in node.inputs]
-        if _may_divide_by_zero(node):
+        if may_divide_by_zero(node):
             check_divisors(kernel, inputs[1], site.count)
         previous, result = node, None
         if isinstance(node.op, ops.Unary):
             result = tabulated(node.op.function, inputs[0], is_coarse=_is_rounded_coarsely(formula, node))
-        result = _apply(node, inputs) if result is None else result
+        result = apply_node(node, inputs) if result is None else result
     assert result is not None
     return result
 
@@ -115,7 +115,7 @@ def store_sums(kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], su
         _put_steps(kernel, output, sites[part], steps[part], limits)
 
 
-def _may_divide_by_zero(node: Node) -> bool:
+def may_divide_by_zero(node: Node) -> bool:
     if not (isinstance(node.op, ops.Binary) and node.op.function in DIVISIONS) or node.type.real.is_float:
         return False
     return not (node.inputs[1].is_constant and node.inputs[1].data.all())
@@ -127,7 +127,7 @@ def _scalar(kernel: Kernel, node: Node) -> SsaValue:
     return kernel.constant(number, formats.working_element(node.type.real.dtype), kernel.lanes)
 
 
-def _apply(node: Node, inputs: list[SsaValue]) -> SsaValue:
+def apply_node(node: Node, inputs: list[SsaValue]) -> SsaValue:
     match node.op:
         case ops.Unary(function, alpha) if function in elementwise.PARAMETRIC_UNARY:
             return elementwise.PARAMETRIC_UNARY[function](inputs[0], alpha)

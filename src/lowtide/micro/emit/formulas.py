@@ -10,7 +10,7 @@ from lowtide.ir import Node
 from lowtide.ir.types import INT32, DType, Quant
 from lowtide.kernels.abi import Fault, Region
 from lowtide.kernels.emit import formats
-from lowtide.kernels.emit.formulas import _apply, _may_divide_by_zero
+from lowtide.kernels.emit.formulas import apply_node, may_divide_by_zero
 from lowtide.kernels.place.views import View
 from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.code import WORD, element_of
@@ -153,9 +153,9 @@ class Site:
             keep(group.seed, seed[0])
         for node in group.nodes:
             inputs = [values[source] for source in node.inputs]
-            if _may_divide_by_zero(node):
+            if may_divide_by_zero(node):
                 report_fault(kernel, inputs[1].equals(0).lane(0), Fault.DIVISION_BY_ZERO)
-            keep(node, 1 / inputs[0] if isinstance(node.op, ShareOfOne) else _apply(node, inputs))
+            keep(node, 1 / inputs[0] if isinstance(node.op, ShareOfOne) else apply_node(node, inputs))
         target = kernel.stage.target
         kernel.put(
             self.target, _encoded(values[group.root], target.dtype, target.quant), min(target.dtype.itemsize, WORD)
