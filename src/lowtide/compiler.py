@@ -25,7 +25,7 @@ from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quant
 from lowtide.quantize.heads import head_of, with_head
 from lowtide.quantize.packing import BITS, Packer, packed_precision
 from lowtide.quantize.streams import StreamCalibration, with_own_types
-from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
+from lowtide.targets import FLOAT_PRECISIONS, TARGETS, choose_precision, get_target, listing
 from lowtide.targets.base import Target
 from lowtide.targets.emission import Placed, emit_methods
 from lowtide.targets.placement import Placement, place
@@ -66,8 +66,8 @@ def compile(
             exported[name] = export(source.model, source.example_inputs, source.dynamic_shapes, source.example_kwargs)
     methods = import_models(exported, provisional)
     del exported
-    stored = (stored_precision(method.graph) for method in methods.values())
-    precision = choose_precision(target, precision or next(filter(None, stored), None))
+    stored = min(filter(None, (stored_precision(it.graph) for it in methods.values())), default=None)  # w4 before w8
+    precision = settle_precision(target, precision, stored)
     chosen = get_target(target, precision, **options)
     shared, placed = Shared(), {}
     # The first method that has a weight decides how it is rounded.
@@ -75,9 +75,8 @@ def compile(
         with naming_method(name, sources):
             graph, signature = methods.pop(name)
             check_shapes(graph, chosen)
-            graph, accuracy = quantize_method(
-                graph, signature, chosen, precision, source.calibration, quantization, shared
-            )
+            own = "w8" if stored == precision == "w4" and stored_precision(graph) == "w8" else precision
+            graph, accuracy = quantize_method(graph, signature, chosen, own, source.calibration, quantization, shared)
             if accuracy:
                 accuracy.require_usable()
             with _collector_paused():
@@ -158,6 +157,17 @@ def stored_precision(graph: Graph) -> str | None:
     if not is_quantized(graph):
         return None
     return "a16w8" if any(node.quant and node.dtype.itemsize == 2 for node in graph.operations) else "int8"
+
+
+def settle_precision(target: str, precision: str | None, stored: str | None) -> str:
+    """By default it is that of a model that came quantized, and otherwise the target's first."""
+    if stored and stored not in listing(target).precisions:
+        able = [name for name, entry in TARGETS.items() if stored in entry.precisions]
+        raise UnsupportedError(
+            f"the model is quantized to {stored} already, which target {target} does not run: "
+            f"compile for {' or '.join(able[:2])}, or start from the float model"
+        )
+    return choose_precision(target, precision or stored)
 
 
 def check_shapes(graph: Graph, target: Target) -> None:

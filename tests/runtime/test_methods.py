@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import lowtide
 from lowtide.cli import app
-from lowtide.errors import UnsupportedError
+from lowtide.errors import FormatError, UnsupportedError
 
 WIDTH = 256
 TARGETS = ["cpu", "portable", "xnnpack", "openvino"]
@@ -124,3 +124,16 @@ def test_the_command_line(tmp_path, monkeypatch):
     assert "calls: median" in command("bench store.pte --method store --seconds 0 --profile")
     with pytest.raises(lowtide.LowtideError, match="--method"):
         command("run store.pte x.npy")
+
+
+def test_a_file_is_checked_whole_though_its_graphs_are_not_kept(tmp_path):
+    models, inputs = methods()
+    file, path = lowtide.compile(models, inputs).to_bytes(), tmp_path / "model.pte"
+    path.write_bytes(file)
+    np.testing.assert_allclose(
+        lowtide.load(path).methods["recall"](*inputs["recall"]), models["recall"](*inputs["recall"]), atol=1e-4
+    )
+    for position in range(72, len(file), len(file) // 97):
+        path.write_bytes(file[:position] + bytes([file[position] ^ 1]) + file[position + 1 :])
+        with pytest.raises(FormatError, match="checksum"):
+            lowtide.load(path)

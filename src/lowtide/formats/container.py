@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -81,9 +81,10 @@ def pack(flatbuffer: bytearray, blobs: Sequence[Blob]) -> memoryview:
     return file.toreadonly()
 
 
-def _checksum(file: memoryview) -> bytes:
+def _checksum(file: memoryview, rest: Iterable[memoryview] | None = None) -> bytes:
     state = xxhash.xxh3_128(file[: _CHECKSUM.start])
-    state.update(file[_CHECKSUM.stop :])
+    for part in [file[HEADER_SIZE:]] if rest is None else rest:
+        state.update(part)
     return state.digest()
 
 
@@ -122,8 +123,9 @@ def check_header(head: bytes | memoryview, file_size: int) -> _Header:
     return header
 
 
-def verify(file: memoryview) -> None:
-    if check_header(file, len(file)).checksum != _checksum(file):
+def verify(file: memoryview, rest: Iterable[memoryview] | None = None) -> None:
+    """`rest` gives all that follows the header, if `file` does not hold it."""
+    if check_header(file, len(file)).checksum != _checksum(file, rest):
         raise FormatError("the file is damaged: its checksum does not match. Copy or compile it again")
 
 

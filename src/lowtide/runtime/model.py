@@ -118,7 +118,7 @@ def chosen(model: Model, method: str | None) -> Model:
 
 def read_report(source: Source, method: str | None = None) -> Report:
     """A file's report. Nothing is generated or run, so no vendor's package is needed."""
-    model = Model(read_file(source))
+    model = Model(read_file(source, keeps_graphs=False))
     return (model if method is None else chosen(model, method)).report
 
 
@@ -134,7 +134,7 @@ def read_cpu_payload(source: Source, method: str | None = None) -> memoryview:
 def load(source: Source, threads: int | None = None) -> Model:
     """Open a `.pte` file that Lowtide wrote, given its path or its bytes. By default it uses every core it may."""
     try:
-        model = Model(read_file(source), threads, source=source)
+        model = Model(read_file(source, keeps_graphs=False), threads, source=source)
         for method in model._methods.values():
             method.open()  # now, so that the first call is as quick as the others
     except FormatError as error:

@@ -4,33 +4,70 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Iterator
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from lowtide.errors import LowtideError
+from lowtide.errors import FormatError, LowtideError
 from lowtide.formats import container, pte
+from lowtide.runtime.delegate import CPU_BACKEND
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
+_CHUNK = 1 << 18  # bytes, which stay in a core's cache while they are hashed
 
-def read_file(source: Source) -> memoryview:
-    """A verified copy, so that nothing that happens to the source later can matter."""
+
+def read_file(source: Source, *, keeps_graphs: bool = True) -> memoryview:
+    """A verified copy, so that nothing that happens to the source later can matter.
+
+    Without `keeps_graphs`, the copy may have zeros for the payloads of a cpu program, which then take no memory.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         file = container.allocate(len(source))
         file[:] = source
+        container.verify(file)
     elif not isinstance(source, str | os.PathLike):
         raise LowtideError(f"expected the path or the bytes of a .pte file, and got a {type(source).__name__}")
     else:
         try:
             with Path(source).open("rb") as stream:
                 size = os.fstat(stream.fileno()).st_size
-                container.check_header(stream.peek(container.HEADER_SIZE), size)
+                header = container.check_header(stream.peek(container.HEADER_SIZE), size)
                 file = container.allocate(size)
-                stream.readinto(file)
+                start = min(max(header.segments_start, container.HEADER_SIZE), size)
+                stream.readinto(file[:start])
+                skipped = (not keeps_graphs and _graphs(file)) or range(start, start)
+                container.verify(file, _read_rest(stream, file, start, skipped))
         except OSError as error:
             raise LowtideError(f"cannot read {source}: {error.strerror}") from error
-    container.verify(file)
     return file.toreadonly()
+
+
+def _graphs(file: memoryview) -> range | None:
+    """Where the payloads lie, if each method is one call of the cpu backend. Only the flatbuffer need be there."""
+    try:
+        methods = list(pte.read_methods(file).values())
+    except FormatError:  # the checksum will say so
+        return None
+    for method in methods:
+        work = [call for call in method.calls if not (isinstance(call, pte.KernelCall) and call.operator == pte.COPY)]
+        if work != method.delegates or [call.backend for call in method.delegates] != [CPU_BACKEND]:
+            return None
+    payload = methods[0].delegates[0].payload  # those of the other methods lie inside it
+    start = container.as_array(payload).ctypes.data - container.as_array(file).ctypes.data
+    return range(start, start + len(payload))
+
+
+def _read_rest(stream: BufferedReader, file: memoryview, start: int, skipped: range) -> Iterator[memoryview]:
+    """All that follows the header. `file` has it up to `start` already, and gains the rest but what is `skipped`."""
+    stream.readinto(file[start : skipped.start])
+    yield file[container.HEADER_SIZE : skipped.start]
+    chunk = memoryview(bytearray(min(_CHUNK, len(skipped))))
+    for position in skipped[::_CHUNK]:
+        yield chunk[: stream.readinto(chunk[: skipped.stop - position])]
+    stream.readinto(file[skipped.stop :])
+    yield file[skipped.stop :]
 
 
 class Rereader:

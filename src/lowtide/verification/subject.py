@@ -24,7 +24,7 @@ from lowtide.quantize.heads import head_of
 from lowtide.quantize.parts import label
 from lowtide.quantize.streams import Stream
 from lowtide.runtime.inputs import checked_inputs
-from lowtide.targets import FLOAT_PRECISIONS, choose_precision, get_target
+from lowtide.targets import FLOAT_PRECISIONS, get_target
 from lowtide.targets.placement import place
 from lowtide.verification.buffers import StatefulReference
 from lowtide.verification.compare import ROUNDING, Comparison, largest, rounding_error
@@ -56,7 +56,7 @@ class Subject:
     def __init__(self, exported: Any, target: str, precision: str | None, options: Mapping[str, Any]) -> None:
         self.exported = exported
         self.original, self.signature = compiler.import_model(exported, get_target(target, precision, **options))
-        self.precision = choose_precision(target, precision or compiler.stored_precision(self.original))
+        self.precision = compiler.settle_precision(target, precision, compiler.stored_precision(self.original))
         self.target = get_target(target, self.precision, **options)
         compiler.check_shapes(self.original, self.target)
         self.quantizes = self.precision not in FLOAT_PRECISIONS and not compiler.stored_precision(self.original)
