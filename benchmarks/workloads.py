@@ -24,7 +24,7 @@ OTHERS = (
     "regnet_y_400mf", "resnext50_32x4d", "shufflenet_v2_x1_0", "vgg11", "timm:ghostnet_100", "timm:hrnet_w18_small",
     "timm:repvgg_a0", "timm:xception41",
 )  # fmt: skip
-# No cost or kernel was tuned on these, or looked at in a profile of one.
+# No cost or kernel was tuned on these.
 UNSEEN = (
     "resnet34", "mnasnet1_0", "regnet_y_800mf", "shufflenet_v2_x1_5", "squeezenet1_0", "timm:cs3darknet_focus_s",
     "timm:dla34", "timm:efficientnet_lite0", "timm:ese_vovnet19b_dw", "timm:lcnet_100", "timm:mobilenetv4_conv_small",
