@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from lowtide.ir.dims import Dim, lower_bound, static, upper_bound
-from lowtide.ir.memory import align
+from lowtide.ir.memory import align, ceil_div
 from lowtide.kernels.emit.elementwise import exp_saturating
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.machine.model import CACHE_LINE
@@ -24,6 +24,8 @@ from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _CHUNK = 96  # keys whose scores are on the stack at once: whole tiles and whole vectors
 _LOWEST = float(np.finfo(np.float32).min)  # the peak before any key, finite so that -inf less it is not NaN
+_LONE_CHUNK = 48  # keys that stay in the nearest cache, with their values, for each lone query that shares them
+_LONE_QUERIES = 8  # that go through the chunks together
 _LONE_VECTORS = 8  # of a lone query's result, that are summed at once
 _LONE_SHARE = 4  # if one in so many lanes or fewer would be filled, the queries go one by one
 
@@ -31,6 +33,14 @@ _LONE_SHARE = 4  # if one in so many lanes or fewer would be filled, the queries
 def _larger(a: SsaValue, b: SsaValue) -> SsaValue:
     """NaN may be lost here, since its exponential is NaN."""
     return (a > b).select(a, b)
+
+
+def _chunks(
+    kernel: Kernel, end: Index, size: int, state: list[SsaValue] | None = None
+) -> Iterator[tuple[Index, Index]]:
+    """The first key and the number of keys in each."""
+    for first in kernel.loop(0, end, size, state):
+        yield first, kernel.smaller(Offset(kernel.integer(end)) - first, size)
 
 
 class _Vectors:
@@ -71,11 +81,6 @@ class _Head:
         kernel, rows = self.kernel, self.plan.output.shape[ROWS]
         count = kernel.lanes if vectors > 1 or lower_bound(rows) >= kernel.lanes else kernel.smaller(rows, kernel.lanes)
         return kernel.get(view, VectorSite(self._at(view, row, term), ROWS, count))
-
-    def _chunks(self, end: Index, state: list[SsaValue]) -> Iterator[tuple[Index, Index]]:
-        """The first key and the number of keys in each."""
-        for first in self.kernel.loop(0, end, _CHUNK, state):
-            yield first, self.kernel.smaller(Offset(self.kernel.integer(end)) - first, _CHUNK)
 
     def _keys(self, first: Index, count: int) -> list[Index]:
         """Those past the last repeat it."""
@@ -126,7 +131,7 @@ class _Head:
             ends = [self._across_rows(plan.ends, first + vector * lanes, 0, vectors) for vector in range(vectors)]
             end = Offset(fold_lanes([kernel.maximum(ends[0], ends[-1])], kernel.maximum).lane(0).convert("sext", "i64"))
         state = [kernel.floats(_LOWEST)] * vectors + [kernel.floats(0)] * vectors
-        for start, keys in self._chunks(end, state):
+        for start, keys in _chunks(kernel, end, _CHUNK, state):
             self._score_tile(first, vectors, start, keys)
             self._add_tile(self._soften(state, keys, lambda peak: peak), start, keys)
         for vector, total in enumerate(state[vectors:]):
@@ -178,37 +183,39 @@ class _Head:
             for line in kernel.loop(low, high):
                 kernel.write_run(self._pointer(self.plan.output, first + line, term), self.scores[1 + line, 0], count)
 
-    def attend_alone(self, row: Index, is_first: SsaValue) -> None:
-        """`is_first` says that this call has not read the head's keys yet, which then come from far away."""
-        kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
-        with kernel.when(is_first):
-            for key in kernel.loop(0, lanes):
-                self._prefetch(plan.keys, key)
-        end: Index = plan.keys.shape[ROWS]
-        if plan.ends:
-            end = Offset(kernel.read(self._pointer(plan.ends, row), "i32").convert("sext", "i64"))
-        for vector in kernel.loop(0, align(self.width, lanes) // lanes):
-            self.sums[vector, 0] = kernel.floats(0)
-        state = [kernel.floats(_LOWEST), kernel.floats(0)]
-        for start, keys in self._chunks(end, state):
-            self._score_alone(row, start, keys, is_first)
-            (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], _larger))
-            self._add_alone(factor, start, keys)
-        reciprocal = self._reciprocal(fold_lanes([state[1]], SsaValue.__add__))
-        for term, count in kernel.tiles(self.width, lanes):
-            kernel.write_run(self._pointer(plan.output, row, term), self.sums[term // lanes, 0] * reciprocal, count)
+    def end_of(self, row: Index) -> SsaValue:
+        """Of the keys that a query needs."""
+        if not self.plan.ends:
+            return self.kernel.integer(self.plan.keys.shape[ROWS])
+        return self.kernel.read(self._pointer(self.plan.ends, row), "i32").convert("sext", "i64")
 
-    def _prefetch(self, view: View, row: Index) -> None:
-        for term in range(0, static(view.shape[TERMS]), CACHE_LINE // view.dtype.itemsize):
-            self.kernel.prefetch(self._pointer(view, row, term))
+    def prefetch(self, first: Index, end: Index) -> None:
+        """These keys and their values."""
+        for key in self.kernel.loop(first, end):
+            for view in (self.plan.keys, self.plan.values):
+                for term in range(0, static(view.shape[TERMS]), CACHE_LINE // view.dtype.itemsize):
+                    self.kernel.prefetch(self._pointer(view, key, term))
 
-    def _score_alone(self, row: Index, start: Index, keys: Index, is_first: SsaValue) -> None:
+    def attend_alone(self, row: Index, slot: Index, start: Index, keys: Index, state: list[SsaValue]) -> None:
+        """Add a chunk of keys to the sums in one query's `slot`."""
+        lanes = self.kernel.lanes
+        self._score_alone(row, start, keys)
+        (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], _larger))
+        self._add_alone(factor, slot, start, keys)
+
+    def lone_sum(self, slot: Index, term: Index) -> tuple[Index, Index]:
+        lanes = self.kernel.lanes
+        return slot * ceil_div(self.width, lanes) + term // lanes, 0
+
+    def store_alone(self, row: Index, slot: Index, total: SsaValue) -> None:
+        reciprocal = self._reciprocal(fold_lanes([total], SsaValue.__add__))
+        for term, count in self.kernel.tiles(self.width, self.kernel.lanes):
+            results = self.sums[self.lone_sum(slot, term)] * reciprocal
+            self.kernel.write_run(self._pointer(self.plan.output, row, term), results, count)
+
+    def _score_alone(self, row: Index, start: Index, keys: Index) -> None:
         kernel, plan, lanes = self.kernel, self.plan, self.kernel.lanes
         for first in kernel.loop(0, keys, lanes, entered=True):
-            with kernel.when(is_first):
-                for key in kernel.loop(0, lanes):
-                    self._prefetch(plan.values, start + first + key)
-                    self._prefetch(plan.keys, start + first + key + lanes)
             chosen = self._keys(start + first, lanes)
             rows = [self._pointer(plan.keys, key) for key in chosen]
             totals = [kernel.floats(0)] * lanes
@@ -227,7 +234,7 @@ class _Head:
             )
             self.scores[first // lanes, 0] = exists.select(scores, -math.inf)
 
-    def _add_alone(self, factor: SsaValue, start: Index, keys: Index) -> None:
+    def _add_alone(self, factor: SsaValue, slot: Index, start: Index, keys: Index) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes
         for term, count in kernel.tiles(self.width, _LONE_VECTORS * lanes):
             counts = [min(lanes, count - at) for at in range(0, count, lanes)]
@@ -239,7 +246,8 @@ class _Head:
                     values = self._pointer(self.plan.values, start + key, term + vector * lanes)
                     totals[vector] = weight.fma(kernel.read_run(values, "float", length), totals[vector])
             for vector, total in enumerate(totals):
-                self.sums[term // lanes + vector, 0] = self.sums[term // lanes + vector, 0].fma(factor, total)
+                cell = self.lone_sum(slot, term + vector * lanes)
+                self.sums[cell] = self.sums[cell].fma(factor, total)
 
 
 def _tiled_rows(kernel: Kernel, rows: Dim) -> Index:
@@ -249,16 +257,63 @@ def _tiled_rows(kernel: Kernel, rows: Dim) -> Index:
     return Offset((rest * _LONE_SHARE <= lanes).select(count - rest, count))
 
 
+def _lone_runs(kernel: Kernel, plan: AttentionPlan, tiled: Index) -> Iterator[tuple[Offset, Offset]]:
+    """A loop over runs of the call's queries that no tile takes, and that have the same keys."""
+    (_, heads, rows, _), (first, end) = plan.output.shape, kernel.span("queries")
+    sharing = rows * (heads // static(plan.keys.shape[HEADS]) if isinstance(heads, int) else 1)
+    state = [kernel.integer(first)]
+    with kernel.repeat(state) as again:
+        query = Offset(state[0])
+        start = query + kernel.larger(Offset(kernel.integer(tiled)) - query % rows, 0)
+        head_end, group_end = (kernel.integer((query // size + 1) * size) for size in (rows, sharing))
+        limit = kernel.smaller(Offset(kernel.integer(tiled).equals(0).select(group_end, head_end)), end)
+        stop = Offset(kernel.integer(kernel.smaller(limit, start + min(_LONE_QUERIES, kernel.lanes))))
+        with kernel.when(start.value < stop.value):
+            yield start, stop
+        state[0] = kernel.integer(kernel.larger(start, stop))
+        again.append(state[0] < kernel.integer(end))
+
+
+def _attend_together(
+    kernel: Kernel, plan: AttentionPlan, stack: Sequence[_Vectors], first: Offset, stop: Offset
+) -> None:
+    """The queries take turns with each chunk of keys, and each prefetches its share of the next."""
+    (_, heads, rows, _), states = plan.output.shape, _Vectors(kernel, _LONE_QUERIES, 2)
+
+    def each_query(state: list[SsaValue] | None = None) -> Iterator[tuple[_Head, Index, Index]]:
+        for query in kernel.loop(first, stop, 1, state, entered=True):
+            number = query // rows
+            yield _Head(kernel, plan, stack, number // heads, number % heads), query % rows, query - first
+
+    ends = [kernel.integer(0)]
+    for head, row, slot in each_query(ends):
+        ends[0] = kernel.maximum(ends[0], head.end_of(row))
+        states[slot, 0], states[slot, 1] = kernel.floats(_LOWEST), kernel.floats(0)
+        for term in kernel.loop(0, head.width, kernel.lanes):
+            head.sums[head.lone_sum(slot, term)] = kernel.floats(0)
+    end, count = Offset(ends[0]), (stop - first).value
+    share = (count + (_LONE_CHUNK - 1)) / count
+    _Head(kernel, plan, stack, first // rows // heads, first // rows % heads).prefetch(
+        0, kernel.smaller(end, _LONE_CHUNK)
+    )
+    for start, keys in _chunks(kernel, end, _LONE_CHUNK):
+        for head, row, slot in each_query():
+            ahead = start + Offset(kernel.integer(slot) * share) + _LONE_CHUNK
+            head.prefetch(ahead, kernel.smaller(ahead + Offset(share), end))
+            state = [states[slot, 0], states[slot, 1]]
+            head.attend_alone(row, slot, start, keys, state)
+            states[slot, 0], states[slot, 1] = state
+    for head, row, slot in each_query():
+        head.store_alone(row, slot, states[slot, 1])
+
+
 def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
     lanes, (_, heads, rows, width) = kernel.lanes, plan.output.shape
     lines = static(plan.keys.shape[TERMS]), _CHUNK, align(static(width), lanes)
     stack = [_Vectors(kernel, count, QUERY_VECTORS) for count in lines]
     (first, end), tiled = kernel.span("queries"), _tiled_rows(kernel, rows)
-    sharing = rows * (
-        heads // static(plan.keys.shape[HEADS]) if isinstance(heads, int) else 1
-    )  # queries of the same keys
     widest = max(min(QUERY_VECTORS, upper_bound(rows) // lanes), upper_bound(rows) * _LONE_SHARE > lanes)
-    for number in kernel.over((first // rows, (end - 1) // rows + 1)):
+    for number in kernel.over((first // rows, (end - 1) // rows + 1)) if widest else ():
         head = _Head(kernel, plan, stack, number // heads, number % heads)
         start, stop = kernel.larger(first - number * rows, 0), kernel.smaller(end - number * rows, rows)
         row, last = start, kernel.smaller(stop, tiled)
@@ -271,8 +326,6 @@ def emit_attention(kernel: Kernel, plan: AttentionPlan) -> None:
             for own in kernel.loop(row, limit, size):
                 head.attend_tile(kernel.larger(kernel.smaller(own, rows - size), 0), vectors, (own, last))
             row = row + (kernel.larger(limit - row, 0) + (size - 1)) // size * size
-        if not (isinstance(rows, int) and rows % lanes == 0):
-            for row in kernel.loop(kernel.larger(start, tiled), stop):
-                query = Offset(kernel.integer(number * rows + row))
-                is_first = query.value.equals(kernel.integer(first)) | kernel.integer(query % sharing).equals(0)
-                head.attend_alone(row, is_first)
+    if not (isinstance(rows, int) and rows % lanes == 0):
+        for run in _lone_runs(kernel, plan, tiled):
+            _attend_together(kernel, plan, stack, *run)
