@@ -164,7 +164,7 @@ def settle_precision(target: str, precision: str | None, stored: str | None) -> 
     if stored and stored not in listing(target).precisions:
         able = [name for name, entry in TARGETS.items() if stored in entry.precisions]
         raise UnsupportedError(
-            f"the model is quantized to {stored} already, which target {target} does not run: "
+            f"target {target} does not run a model that is quantized to {stored} already: "
             f"compile for {' or '.join(able[:2])}, or start from the float model"
         )
     return choose_precision(target, precision or stored)
