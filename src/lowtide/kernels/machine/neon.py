@@ -101,8 +101,8 @@ _MATRIX_OF_BFLOAT16 = _instruction("bfmmla", "bfloat", 8)
 
 def _long_dot_of_bytes(total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
     """Without the instruction. Two products fit 16 bits, unless all four factors are -128."""
-    code, halves = total.code, (list(range(8)), list(range(8, 16)))
-    factors = [[it.bitcast("i8", 16).shuffle(None, half) for it in (left, right)] for half in halves]
+    code, halves = total.code, (range(8), range(8, 16))
+    factors = [[it.bitcast("i8", 16).shuffle(None, [*half]) for it in (left, right)] for half in halves]
     products = [code.intrinsic("llvm.aarch64.neon.smull.v8i16", "i16", 8, pair) for pair in factors]
     pairs = code.intrinsic("llvm.aarch64.neon.addp.v8i16", "i16", 8, products)
     return total + code.intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", "i32", 4, [pairs])
