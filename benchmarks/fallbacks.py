@@ -18,7 +18,7 @@ from torch.export import Dim
 import lowtide
 from benchmarks.executorch_export import export_with_executorch
 from benchmarks.peers import FOLDER
-from benchmarks.timing import alternate
+from benchmarks.timing import alternate, least_cpu_times
 from lowtide.runtime.cores import available_cores
 from tests.support import networks
 from tests.support.decoders import with_static_cache
@@ -157,7 +157,7 @@ def main(
     threads: int = available_cores(),
     rounds: int = 7,
 ) -> None:
-    """Print a table of host calls, and of milliseconds for one call."""
+    """Print a table of host calls, and of milliseconds for one call. One thread is timed by its processor time."""
     from executorch.extension.pybindings import portable_lib
     from executorch.runtime import Runtime
 
@@ -172,7 +172,8 @@ def main(
         ours, theirs = (partial(program.load_method("forward").execute, inputs) for program in programs)
         for result, expected in zip(ours(), theirs(), strict=True):
             torch.testing.assert_close(result, expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
-        times = alternate({"ours": ours, "theirs": theirs}, rounds, 0.15)
+        engines = {"ours": ours, "theirs": theirs}
+        times = least_cpu_times(engines, rounds) if threads == 1 else alternate(engines, rounds, 0.15)
         cells = [*map(str, map(host_calls, files)), *(f"{seconds * 1e3:.3g}" for seconds in times.values())]
         print(f"| {name} | {' | '.join(cells)} | {times['theirs'] / times['ours']:.2f} |", flush=True)
 
