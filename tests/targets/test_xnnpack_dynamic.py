@@ -5,6 +5,13 @@ import pytest
 from support.dynamic import CASES, calls, compiled
 from support.oracle import assert_results_match, pytorch_results
 from support.phone import run_on_phone
+from support.stock import compile_graph
+
+from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir.dims import Symbol
+from lowtide.ir.evaluate import evaluate
+from lowtide.ir.rewrite import specialize
+from lowtide.ir.types import FLOAT32
 
 MASK = {"gt", "bitwise_and", "where"}
 CAUSAL_MASK = {"arange", "view_copy", "sub", "ge", "where"}
@@ -69,3 +76,17 @@ def test_two_programs_share_a_transposed_convolution_through_the_cache():
     runs = [(program, inputs) for program in (first, second) for inputs in calls("transposed")[:3]]
     for (_, inputs), results in zip(runs, run_on_phone(runs, "file"), strict=True):
         assert_results_match(results, pytorch_results(model, inputs))
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "openvino"])
+def test_a_tensor_may_be_empty_in_some_calls(target):
+    length = Symbol("n", 1, 6)
+    x = build.placeholder("x", TensorType((2, length, 8), FLOAT32))
+    tail = build.unary("tanh", build.slice_axis(x, 1, 1, length - 1))
+    turned = build.transpose(tail, (0, 2, 1))
+    results = [Node(ops.Softmax(1), [tail]), Node(ops.MatMul(), [x, turned]), Node(ops.MatMul(), [turned, tail])]
+    graph = Graph((x,), (*results, build.reduce("mean", tail, [1]), build.concat([tail, x], 1)))
+    program = compile_graph(graph, target)
+    for size in (4, 1, 6, 1):
+        inputs = [np.random.default_rng(size).normal(size=(2, size, 8)).astype(FLOAT32)]
+        assert_results_match(program.run(*inputs), evaluate(specialize(graph, {"n": size}), inputs))

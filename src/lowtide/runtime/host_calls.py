@@ -24,7 +24,7 @@ _CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", _VIEW)
 _SIZE_OPERATORS = ("aten::sym_size.", "executorch_prim::")
 
 
-def is_conversion(program: pte.StoredProgram, call: pte.Call) -> TypeGuard[pte.KernelCall]:
+def is_conversion(call: pte.Call, program: pte.StoredProgram) -> TypeGuard[pte.KernelCall]:
     if not isinstance(call, pte.KernelCall) or call.operator not in _CONVERSIONS or not call.args:
         return False
     return call.operator != _VIEW or not program.tensor(call.args[-1]).dynamic

@@ -151,9 +151,8 @@ def _open(delegate: Delegate) -> Runner:
                 request.set_output_tensor(position, as_tensor(np.atleast_1d(output)))
             request.infer(inputs, share_inputs=True, share_outputs=True)
             for position in dynamic:
-                outputs[position] = (
-                    request.get_output_tensor(position).data.view(delegate.outputs[position].dtype).copy()
-                )
+                held = request.get_output_tensor(position).data  # the next call overwrites it
+                outputs[position] = held.view(delegate.outputs[position].dtype).copy()
         idle_requests.put(request)
         return [outputs[position] for position in range(len(outputs))]
 

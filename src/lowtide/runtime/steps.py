@@ -67,7 +67,7 @@ def _groups(program: pte.StoredProgram) -> Iterator[list[pte.Call]]:
     for is_kernel, run in itertools.groupby(calls, lambda call: not isinstance(call, pte.DelegateCall)):
         members = list(run)
         work = [call for call in members if not is_size_call(call)]
-        if is_kernel and not all(is_conversion(program, call) for call in work):
+        if is_kernel and not all(is_conversion(call, program) for call in work):
             yield with_earlier_sizes(program, members, size_calls)
         else:
             yield from ([call] for call in work)
@@ -111,7 +111,7 @@ def _steps(program: pte.StoredProgram, threads: int | None) -> Iterator[_Step]:
             run = _delegate(program, call, len(reads), threads).open()
         elif isinstance(call, pte.DelegateCall) or not writes:
             raise FormatError("the file is damaged: it has a call that Lowtide does not write")
-        elif len(group) == 1 and is_conversion(program, call) and writes == call.args[-1:] != call.args[:1]:
+        elif len(group) == 1 and is_conversion(call, program) and writes == call.args[-1:] != call.args[:1]:
             run = open_conversion(program, call)
         else:
             writes = tuple(index for index in writes if last_use[index] > position)

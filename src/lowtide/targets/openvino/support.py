@@ -78,6 +78,8 @@ def _check_operator(node: Node) -> Refusal | None:
             return Refusal("OpenVINO crashes if all but one of the windows lie in padding", "pad explicitly")
         case ops.Conv() if _has_idle_stride(node):
             return Refusal("OpenVINO misreads one channel with a stride across one column", "use a stride of 1 there")
+        case ops.Reduce("mean", axes) if any(lower_bound(node.inputs[0].shape[axis]) <= 0 for axis in axes):
+            return Refusal("OpenVINO's mean of no cells is 0, and not NaN", "raise that axis's min")
         case ops.Resize() if not _resizes_fixed_axes(node, node.op):
             return Refusal("a resize reads cells that are known when compiling", "export those axes with fixed sizes")
         case ops.Put(axes, combine) if len(axes) > 1 or combine not in REDUCTIONS or not node.type.is_float:

@@ -12,7 +12,7 @@ import numpy as np
 
 from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Graph, Node, TensorType, build, ops
-from lowtide.ir.dims import Dim, Shape, Symbolic, product, smaller, upper_bound
+from lowtide.ir.dims import Dim, Shape, Symbolic, lower_bound, product, smaller, upper_bound
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import FLOAT32
 from lowtide.passes.layout import channels_last
@@ -69,6 +69,8 @@ def check_dynamic(node: Node) -> Refusal | None:
             return Refusal("a pad adds a fixed number of cells", _STATIC)
         case ops.Resize() if not all(isinstance(node.shape[axis], int) for axis in (channels_last(node) or ())[1:]):
             return Refusal("a resize gives an image of a fixed size", _STATIC)
+        case ops.Softmax() | ops.MatMul() if any(lower_bound(y.type.size) <= 0 for y in node.inputs):
+            return Refusal("a softmax or a matrix product takes no tensor that may be empty", "raise that axis's min")
         case ops.Reduce() if x.quant and not node.type.is_static:
             return Refusal("an int8 mean gets no more room for its sums when its result grows", _STATIC)
         case ops.Reduce() if not can_infer(x.shape) and x.rank > MAX_RANK - 2:

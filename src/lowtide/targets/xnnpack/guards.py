@@ -119,6 +119,7 @@ def _pooled_nans(pool: Node) -> Node:
     if all(window.dilation == 1 for window in windows.values()):
         return unary("sqrt", Node(replace(pool.op, kind="average"), [nans]))  # on x86 an average gives -inf for NaN
     down, across = (windows.get(axis, Sliding(1)) for axis in (1, 2))
-    channels = pool.type.max_sizes[3]
+    if not isinstance(channels := pool.shape[3], int):  # a convolution needs their number
+        return build.scalar(0, nans)
     ones = build.constant(np.ones((channels, down.size, across.size, 1)), FLOAT32)
     return Node(ops.Conv((down, across), channels, channels_last=True), [nans, ones])
