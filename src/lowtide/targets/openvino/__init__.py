@@ -12,7 +12,7 @@ from lowtide.errors import LowtideError, LowtideWarning, VendorError
 from lowtide.ir import Graph
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.serialize import decode_graph, encode_graph
-from lowtide.passes.attention import share_heads, unmask_softmaxes
+from lowtide.passes.attention import share_heads
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.quantize.options import Constraints
 from lowtide.runtime.openvino import call_with_core, core, failing_to, is_inherited
@@ -127,7 +127,7 @@ def target(name: str, precision: str, *, device: str = "CPU", vnni: bool = False
         RULES,
         finish=guard_kernels,
         constraints=Constraints(fuses=True, weight_limit=WEIGHT_LIMIT if may_saturate else 127),
-        prepare=lambda graph: stage_long_sums(rewrite(unmask_softmaxes(graph), [share_heads, *rules])),
+        prepare=lambda graph: stage_long_sums(rewrite(graph, [share_heads, *rules])),
         dynamic=not device.startswith("NPU"),
         kept=KEPT,
     )

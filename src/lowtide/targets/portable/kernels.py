@@ -193,6 +193,11 @@ def _conv(plan: Plan, node: Node, op: ops.Conv) -> Slot:
 def _matmul(plan: Plan, node: Node, op: ops.MatMul) -> Slot:
     a, b = map(plan.slot, node.inputs)
     *batch, rows, columns = node.shape
+    if lower_bound(depth := a.type.shape[-1]) <= 0:  # without a term, the kernels leave their result unwritten
+        wider = a.type.with_shape((*a.type.shape[:-1], depth + 1))
+        taller = b.type.with_shape((*b.type.shape[:-2], depth + 1, columns))
+        a = plan.call("constant_pad_nd.out", a, [0, 1], 0, out=wider)
+        b = plan.call("constant_pad_nd.out", b, [0, 0, 0, 1], 0, out=taller)
     if product(b.type.shape[:-2]) == 1:
         a, b = _view(plan, a, product(batch) * rows, a.type.shape[-1]), _view(plan, b, *b.type.shape[-2:])
         result = plan.call("mm.out", a, b, out=node.type.with_shape((a.type.shape[0], columns)))
