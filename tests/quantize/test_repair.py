@@ -236,6 +236,13 @@ def test_attention_over_many_tokens_with_8_bit_products(target):
     assert program.report.to_dict()["fallbacks"] == []
 
 
+def test_a_16_bit_table_errs_to_neither_side():
+    x = torch.randn(1, 4000)
+    x[0, 0] = 80
+    ours = lowtide.compile(nn.GELU().eval(), (x,), "tosa", "a16w8", [(x,)]).run(x)[0]
+    assert abs((ours - functional.gelu(x).numpy()).mean()) < 5e-4
+
+
 def test_a_16_bit_norm_of_small_rows_beside_an_outlier():
     x = torch.randn(1, 4, 192)
     x[0, 0, 0] = 1500

@@ -79,6 +79,7 @@ def look_up(x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
         wanted = np.clip(np.nan_to_num(function(stored)), info.min, info.max)
     if x.dtype == INT8:
         return apply("TABLE", x, constant(np.rint(wanted[:-1]), INT8))
+    wanted = _unbiased(wanted).clip(info.min, info.max)
     # Roots and logarithms bend too sharply near zero for one table. Each further one adds what is still missing there.
     parts = []
     for zoom in _ZOOMS:
@@ -94,6 +95,21 @@ def look_up(x: Tensor, function: Callable[[np.ndarray], np.ndarray]) -> Tensor:
     return rescale(
         functools.reduce(functools.partial(elementwise, "ADD"), (rescale(p, 1.0, INT32) for p in parts)), 1.0, INT16
     )
+
+
+def _unbiased(wanted: np.ndarray) -> np.ndarray:
+    """A table's straight lines all lie on one side of a bend, and a layer would sum that error over its inputs.
+
+    Where one table is enough, this moves its entries by the mean gap on either side of them.
+    """
+    places, entries = np.arange(len(wanted)), wanted[::_TABLE_STEP]
+    gaps = wanted - np.interp(places, places[::_TABLE_STEP], entries)
+    if np.abs(gaps).max() > _TABLE_TOLERANCE - 1:
+        return wanted
+    means = np.pad(gaps[:-1].reshape(-1, _TABLE_STEP).mean(1), 1)
+    moved = wanted.copy()
+    moved[::_TABLE_STEP] += (means[:-1] + means[1:]) / 2
+    return moved
 
 
 def _with_legal_slopes(entries: np.ndarray) -> np.ndarray:
