@@ -44,6 +44,17 @@ class Code(FunctionBuilder):
     def put(self, pointer: SsaValue, value: SsaValue, align: int = 1) -> None:
         self.statement(f"store {value}, {pointer}, align {align}")
 
+    def pinned(self, values: Sequence[SsaValue]) -> list[SsaValue]:
+        """The same values, computed by this point. No load moves across it, and it costs no instruction.
+
+        Left alone, LLVM starts the loads of a long body early and runs out of registers.
+        """
+        kinds = ["w" if value.lanes else "r" for value in values]
+        return [
+            self.effect(value.element, value.lanes, f'call {value.type} asm sideeffect "", "={kind},0"({value})')
+            for value, kind in zip(values, kinds, strict=True)
+        ]
+
     def walk(
         self,
         count: SsaValue | int,

@@ -1,12 +1,13 @@
 """The order of work, and its memory.
 
-Stages run one after another where that fits. Elsewhere, consecutive ones form a *chain*, which goes down the image a row
-at a time. A tensor that stays within a chain is then a *ring* of the few rows that are still needed. Nothing is computed
-twice.
+Stages run one after another where that fits. Elsewhere, consecutive ones form a *chain*, which goes down the image
+a row at a time. A tensor that stays within a chain is then a *ring* of the few rows that are still needed. Nothing is
+computed twice.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ _RETRIES = 8
 
 @dataclass(frozen=True)
 class Step:
-    """One stage, or a chain with its `calls`: a stage's position in it and a row. `rings` have so many rows and bytes."""
+    """One stage, or a chain with its `calls`: a stage's position and a row. `rings` have so many rows and bytes."""
 
     stages: Sequence[Stage]
     calls: Sequence[tuple[int, int]] = ()
@@ -137,7 +138,7 @@ class _Planner:
         return self._placed(best[len(self.stages)][1]) if len(self.stages) in best else None
 
     def _placed(self, cuts: Sequence[int]) -> Schedule:
-        steps = [step for ends in zip(cuts, cuts[1:], strict=False) if (step := self.step(*ends))]
+        steps = [step for ends in itertools.pairwise(cuts) if (step := self.step(*ends))]
         turn = [number for number, step in enumerate(steps) for _ in step.stages]
         rings = {buffer: size for step in steps for buffer, (_, size) in step.rings.items()}
         lifetimes = [

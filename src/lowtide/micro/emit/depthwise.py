@@ -39,7 +39,7 @@ def _tile(
                     continue
                 pointer = kernel.at(line, cell * byte_strides(source)[PIXEL])
                 factors.append((isa.depthwise_operand(kernel, pointer, source.dtype, count), weight))
-            totals[pixel] = isa.depthwise_add(kernel, totals[pixel], factors, source.dtype)
+            totals[pixel] = kernel.pinned(isa.depthwise_add(kernel, totals[pixel], factors, source.dtype))
     for site, total in zip(sites, totals, strict=True):
         site.finish(total)
 

@@ -9,7 +9,7 @@ from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.emit.kernel import Kernel
 from lowtide.micro.plan.stages import PIXEL, ROW, Filter
 
-# For each pixel of a tile and each tap, how many cells it is from the start of the tile's window, or None in the padding.
+# For each pixel of a tile and each tap, its cell from the start of the tile's window, or None in the padding.
 Columns = tuple[tuple[int | None, ...], ...]
 
 

@@ -16,7 +16,7 @@ _LIMIT = 2**31 - 1
 _MOST_FRACTION = 20  # bits
 _FINE_STEPS = 2**27  # in the magnitude of a value that has no step of its own
 _CONSTANT_STEPS = 2**24  # as many as a float32 has
-_NEGLIGIBLE = 1 / 64  # of a step
+NEGLIGIBLE = 1 / 64  # of a step
 _TOLERANCES = {1: 0.3, 2: 2.0}  # the error allowed before a result of so many bytes is rounded, in its steps
 _MOST_LISTED = 256  # values of an argument that get a table entry each
 _REACHES = (4.0, 8.0, 16.0, 32.0, math.inf)  # from zero, beyond which a function may be a straight line
@@ -124,11 +124,11 @@ class FixedPoint:
         """`x / step + zero`, rounded and kept within the bounds, and its error in steps before it was rounded."""
         offset = x.constant / step + zero
         # A lone product rounds to whole steps by itself.
-        is_lone = len(x.terms) <= 1 and abs(offset - round(offset)) < _NEGLIGIBLE**2
-        for fraction in [0] * is_lone + list(range(_MOST_FRACTION, -1, -1)):
+        is_lone = len(x.terms) <= 1 and abs(offset - round(offset)) < NEGLIGIBLE**2
+        for fraction in (*((0,) if is_lone else ()), *range(_MOST_FRACTION, -1, -1)):
             unit = math.ldexp(step, -fraction)
             fits = math.ldexp(x.magnitude / step + abs(zero) + 2, fraction) < _LIMIT * (1 - 1e-6)
-            if fits and (found := self._terms(x, unit, math.ldexp(_NEGLIGIBLE, fraction))):
+            if fits and (found := self._terms(x, unit, math.ldexp(NEGLIGIBLE, fraction))):
                 break
         else:
             raise Inexact
@@ -157,7 +157,7 @@ class FixedPoint:
     def _as_one(self, x: Real) -> tuple[Expression, float, float]:
         """One integer with no zero point, its step, and its error."""
         step = x.magnitude / _FINE_STEPS
-        if (term := x.only_term) and abs(x.constant / term[1] - round(x.constant / term[1])) < _NEGLIGIBLE**2:
+        if (term := x.only_term) and abs(x.constant / term[1] - round(x.constant / term[1])) < NEGLIGIBLE**2:
             step = abs(term[1])
             value, error = self.rounded(x, step)
             return value, step, error * step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import FLOAT32, INT8, INT32, Quant
 from lowtide.kernels.place.views import View, weights
 from lowtide.micro.plan.expressions import Seed, Sum
-from lowtide.micro.plan.fixed_point import FixedPoint, Inexact, Real
+from lowtide.micro.plan.fixed_point import NEGLIGIBLE, FixedPoint, Inexact, Real
 from lowtide.micro.plan.rules import ShareOfOne
 
 STORED_STEPS = 2**23  # in the bound of a float tensor that is kept as integers. A sum of 256 of them still fits
@@ -61,7 +61,7 @@ class IntegerFormula(Formula):
 
 @dataclass(frozen=True)
 class PlainFormula(Formula):
-    """The nodes as the graph states them, a cell at a time. `scaling` has the operands for the seed's steps and bias."""
+    """The nodes as the graph states them, a cell at a time. The operands of `scaling` are the seed's steps and bias."""
 
     group: Cellwise
     leaves: Mapping[Node, int | np.ndarray]
@@ -108,9 +108,11 @@ class _Lowering:
         bounds, rest = sums.bounds + np.abs(whole), sums.bias - whole * sums.steps
         most, largest = int(bounds.max()), float(np.abs(bounds * sums.steps).max())
         value = Real(((Seed(-most, most), sums.steps),), 0.0, -largest, largest)
-        # A bias that was quantized with the weights leaves only the rounding of its float32 scale.
-        is_whole = (np.abs(rest) <= np.abs(sums.bias) * 2.0**-21).all()
-        return value if is_whole else value + self.fixed.constant(rest)
+        # What is left of the bias is most often far below the result's step.
+        quant = next((node.quant for node in (self.group.seed, *self.group.nodes) if node and node.quant), None)
+        if (error := float(np.abs(rest).max())) <= (quant.scale * NEGLIGIBLE if quant else 0):
+            return replace(value, error=error)
+        return value + self.fixed.constant(rest)
 
     def _keep(self, node: Node, value: Real, bounds: tuple[float, float] = (-math.inf, math.inf)) -> None:
         if node.quant:

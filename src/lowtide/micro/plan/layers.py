@@ -27,7 +27,7 @@ _MOST_DEPTHWISE_TAPS = 81  # they are written out
 
 @dataclass(frozen=True)
 class Layer:
-    """`weights` are stored integers, by output, row, pixel and channel. `scales` and `bias` have one for each output."""
+    """`weights` are stored integers, by output, row, pixel and channel. `scales` and `bias` are by output."""
 
     source: View
     weights: np.ndarray
