@@ -16,6 +16,9 @@ def element_of(dtype: DType) -> str:
 
 
 class Code(FunctionBuilder):
+    """With `pins_pointers`, LLVM cannot turn a loop's pointers into bases and an index, which take more registers."""
+
+    pins_pointers = False
     _epoch = 0
 
     def number(self, value: SsaValue | int) -> SsaValue:
@@ -83,7 +86,9 @@ class Code(FunctionBuilder):
             yield list(current.values())
             left = carried[0] - 1
             carried[:] = [left, *(self._stepped(current[index], steps[index]) for index in moving), *state]
-            again.append(left.differs(0))
+            if self.pins_pointers:
+                carried[: 1 + len(moving)] = self.pinned(carried[: 1 + len(moving)])
+            again.append(carried[0].differs(0))
         state[:] = carried[1 + len(moving) :]
 
     def _stepped(self, value: SsaValue, step: int) -> SsaValue:

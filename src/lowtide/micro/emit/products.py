@@ -23,22 +23,25 @@ _MOST_KEPT_OPERANDS = 2  # in registers, from pixel to pixel
 
 
 def _tile(
-    code: Code, isa: Dsp, plan: Product, patches: Sequence[SsaValue], weights: SsaValue, aligned: int
+    code: Code, isa: Dsp, plan: Product, patch: SsaValue, offsets: Sequence[int], weights: SsaValue, aligned: int
 ) -> list[SsaValue]:
-    """The sums of some patches with one tile of channels, by pixel and then by channel."""
+    """The sums of the patches at these offsets with one tile of channels, by pixel and then by channel."""
     step, channels = isa.step(plan.dtype), plan.tile[1]
-    totals = [code.constant(0, "i64" if plan.shift else "i32")] * (len(patches) * channels)
-    strides = [step * channels] + [step * plan.dtype.itemsize] * len(patches)
-    steps = plan.depth // step
+    totals = [code.constant(0, "i64" if plan.shift else "i32")] * (len(offsets) * channels)
+    # Helium's loads reach only a little way from a pointer, and the others have no registers for more than one.
+    patches = [patch] if code.pins_pointers else [code.at(patch, offset) for offset in offsets]
+    strides, steps = [step * channels, *[step * plan.dtype.itemsize] * len(patches)], plan.depth // step
     for pointers, count in code.cut(steps, isa.unrolled_steps(steps, channels), [weights, *patches], strides, totals):
         for index in range(count):
             right, *lefts = code.moved(pointers, strides, index)
-            for pixel, left in enumerate(lefts):
-                terms = isa.activations(code, left, plan.dtype, aligned)
-                for channel in range(channels):
-                    at = pixel * channels + channel
+            for pixel, offset in enumerate(offsets):
+                left = code.at(lefts[0], offset) if code.pins_pointers else lefts[pixel]
+                terms, own = isa.activations(code, left, plan.dtype, aligned), slice(pixel * channels, (pixel + 1) * channels)
+                for channel, at in enumerate(range(own.start, own.stop)):
                     for pair in zip(terms, isa.weights(code, code.at(right, channel * step), plan.dtype), strict=True):
                         totals[at] = isa.multiply_add(code, totals[at], *pair)
+                if code.pins_pointers:
+                    totals[own] = code.pinned(totals[own])
     if plan.shift:
         return [((total + (1 << plan.shift >> 1)) >> plan.shift).convert("trunc", "i32") for total in totals]
     return totals
@@ -47,17 +50,18 @@ def _tile(
 def _sums_function(isa: Dsp, plan: Product, pixels: int, channels: int, pitch: int, aligned: int) -> Code:
     """It takes patches `pitch` apart, weights and the place for the sums. Alone, it has all the registers."""
     code = Code("ptr", "ptr", "ptr")
+    code.pins_pointers = not isa.has_loop_instructions
     patches, weights, sums = code.parameters
     row_bytes, step, width = plan.block[1] * WORD, isa.step(plan.dtype), plan.tile[1]
     steps = plan.depth // step
     for (patch, row), height in code.cut(pixels, plan.tile[0], [patches, sums], [pitch, row_bytes]):
-        lefts = [code.at(patch, pixel * pitch) for pixel in range(height)]
+        offsets = [pixel * pitch for pixel in range(height)]
         if isa.unrolled_steps(steps, width) >= steps:
-            terms = [code.at(left, at * step * plan.dtype.itemsize) for at in range(steps) for left in lefts]
+            terms = [code.at(code.at(patch, it), at * step * plan.dtype.itemsize) for at in range(steps) for it in offsets]
             for pointer in terms[: isa.held_steps(len(terms))]:
                 isa.activations(code, pointer, plan.dtype, aligned)
         for right, place in code.walk(channels // width, [weights, row], [plan.depth * width, WORD * width]):
-            for index, total in enumerate(_tile(code, isa, plan, lefts, right, aligned)):
+            for index, total in enumerate(_tile(code, isa, plan, patch, offsets, right, aligned)):
                 code.put(code.at(place, index // width * row_bytes + index % width * WORD), total, WORD)
     return code
 

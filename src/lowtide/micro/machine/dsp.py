@@ -30,6 +30,7 @@ class Dsp:
     lanes = 1  # cells that elementwise work takes at once
     unrolling = 4  # of the innermost elementwise loop
     depthwise_pixels = 4
+    has_loop_instructions = False
 
     # Elementwise work
 

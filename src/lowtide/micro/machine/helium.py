@@ -55,6 +55,7 @@ class Helium(Dsp):
     lanes = _LANES
     unrolling = 2
     depthwise_pixels = 2
+    has_loop_instructions = True  # which LLVM does not use in a loop that pins a value
 
     def load(self, code: Code, pointer: SsaValue, dtype: DType, count: int) -> Cells:
         if count == 1:

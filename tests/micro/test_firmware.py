@@ -1,0 +1,179 @@
+"""Cortex-M objects, linked into firmware and run under QEMU, against the IR's evaluator."""
+
+import re
+
+import numpy as np
+import pytest
+
+from lowtide.c_export.firmware import firmware_object
+from lowtide.c_export.interface import Interface, Method
+from lowtide.errors import LowtideError, UnsupportedError
+from lowtide.ir import Graph, Node, Sliding, build, ops
+from lowtide.ir.evaluate import evaluate
+from lowtide.ir.graph import Origin, originating
+from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Quant
+from lowtide.kernels.abi import Fault
+from lowtide.micro.machine.cores import Core
+from support.firmware import Case, run_cases
+from support.micro_graphs import LAYERS, Maker, network
+
+M55, M4 = Core("cortex-m55"), Core("cortex-m4")
+INSTRUCTION_SETS = pytest.mark.parametrize("core", [M55, M4], ids=str)
+
+
+def case_of(make, *outputs, **options):
+    graph = make.graph(*outputs)
+    return Case(graph, [[make.values[node] for node in graph.inputs]], **options)
+
+
+def built(graph, limit=None):
+    return firmware_object(Interface("net", {"net": Method(graph)}), M55, limit)
+
+
+def assert_close(node, found, expected, label):
+    """Integers round a tie upwards, and a 16-bit table is good to two steps."""
+    errors = np.abs(found - expected.astype(np.float64))
+    allowed = {1: 1, 2: 3}[node.dtype.itemsize] if node.quant else 2e-4 * np.abs(expected).max()
+    assert errors.max() <= allowed, label
+    if node.dtype == INT8 and errors.size > 200 and not isinstance(node.op, ops.Pool):
+        assert errors.mean() < 0.15, label
+
+
+def assert_match(folder, cases, core):
+    results = run_cases(folder, cases, core)
+    for number, (case, result) in enumerate(zip(cases, results, strict=True)):
+        expected = evaluate(case.graph, case.calls[0])
+        for node, found, wanted in zip(case.graph.outputs, result.outputs[0], expected, strict=True):
+            assert_close(node, found, wanted, f"case {number}")
+        assert result.statuses == [0]
+        assert result.stack_bytes <= result.firmware.stack_bytes <= result.stack_bytes + 200
+    return results
+
+
+@pytest.mark.parametrize(
+    ("core", "seeds"),
+    [
+        (M55, range(80)),
+        (M4, range(80, 140)),
+        (Core("cortex-m55", has_hard_floats=False), range(140, 160)),
+        (Core("cortex-m4", has_hard_floats=False), range(160, 180)),
+        (Core("cortex-m7"), range(180, 190)),
+        (Core("cortex-m33"), range(190, 200)),
+    ],
+    ids=str,
+)
+def test_random_layers(core, seeds, tmp_path):
+    makers = [Maker(seed) for seed in seeds]
+    cases = [case_of(make, LAYERS[seed % len(LAYERS)](make)) for seed, make in zip(seeds, makers, strict=True)]
+    assert_match(tmp_path, cases, core)
+
+
+@INSTRUCTION_SETS
+def test_layers_at_their_limits(core, tmp_path):
+    def deep(make):  # sums of more than 32 bits
+        return make.layer(ops.Linear(), make.input(3, 4001), 5, 4001)
+
+    def long_filter(make):
+        return make.conv(make.input(1, 9, 50), 9, 9, (Sliding(31, pad=(15, 15)),))
+
+    def large_filter(make):
+        return make.conv(make.input(1, 3, 12, 12), 3, 3, (Sliding(11, pad=(5, 5)),) * 2)
+
+    def only_padding(make):
+        return make.conv(make.input(1, 4, 2, 2), 9, 1, (Sliding(1, pad=(2, 2)),) * 2)
+
+    def unsigned(make):
+        x = make.given(make.random.integers(0, 256, (1, 5, 6, 7)).astype(UINT8), Quant(UINT8, (0.02,), 100))
+        return make.conv(x, 11)
+
+    def large_mean(make):
+        return build.reduce("mean", make.input(1, 2, 300, 300), [2, 3])
+
+    def float_linear(make):
+        weight, bias = (build.constant(make.random.normal(size=shape), FLOAT32) for shape in ((5, 7), (5,)))
+        return Node(ops.Linear(), [make.input(7), weight, bias])
+
+    cases = []
+    for layer in (deep, long_filter, large_filter, only_padding, unsigned, large_mean, float_linear):
+        for dtype in (INT8, INT16):
+            make = Maker(len(cases), dtype)
+            cases.append(case_of(make, make.quantized(layer(make))))
+    assert_match(tmp_path, cases, core)
+
+
+@INSTRUCTION_SETS
+def test_a_workspace_limit_changes_no_result(core, tmp_path):
+    cases = []
+    for seed in range(2):
+        make = Maker(seed, (INT8, INT16)[seed])
+        output = network(make, 61)
+        roomy = case_of(make, output, workspace_limit=1 << 20)
+        with pytest.raises(LowtideError, match="the least is") as refusal:
+            firmware_object(Interface("net", {"net": Method(roomy.graph)}), core, 100)
+        least = int(re.search(r"least is (\d+)", str(refusal.value))[1])
+        cases += [roomy, Case(roomy.graph, roomy.calls, least)]
+    results = run_cases(tmp_path, cases, core)
+    for case, roomy, tight in zip(cases[1::2], results[::2], results[1::2], strict=True):
+        assert tight.firmware.workspace_bytes <= case.workspace_limit < roomy.firmware.workspace_bytes / 2
+        np.testing.assert_array_equal(tight.outputs[0][0], roomy.outputs[0][0])
+        (expected,) = evaluate(case.graph, case.calls[0])
+        assert np.corrcoef(tight.outputs[0][0].ravel(), expected.ravel())[0, 1] > 0.999
+        assert not tight.firmware.float_layers
+
+
+def test_state_lasts_from_call_to_call(tmp_path):
+    make = Maker(0, INT8)
+    x = make.input(1, 6)
+    history = make.given(x.quant.quantize(make.random.normal(size=(4, 6))), x.quant)
+    window = build.concat([build.slice_axis(history, 0, 1, 3), x], 0)
+    graph = Graph((x, history), (make.quantized(make.layer(ops.Linear(), window, 3, 6)), window), state_pairs=1)
+    calls = [[x.quant.quantize(make.random.normal(size=(1, 6)))] for _ in range(3)]
+    (result,) = run_cases(tmp_path, [Case(graph, calls, state=[make.values[history]])], M55)
+    state = make.values[history]
+    for (given,), (found,) in zip(calls, result.outputs, strict=True):
+        expected, state = evaluate(graph, [given, state])
+        assert_close(graph.outputs[0], found, expected, "state")
+
+
+def test_a_bad_index_is_a_fault_of_that_call(tmp_path):
+    make = Maker(0, INT8)
+    indices = make.given(np.zeros(2, INT32))
+    graph = Graph((indices,), (Node(ops.Take(0), [build.constant(np.eye(3), FLOAT32), indices]),))
+    calls = [[np.array(pair, INT32)] for pair in ((0, 3), (-1, 0), (2, 1))]
+    (result,) = run_cases(tmp_path, [Case(graph, calls)], M4)
+    assert result.statuses == [Fault.INDEX_OUT_OF_RANGE, Fault.INDEX_OUT_OF_RANGE, 0]
+    np.testing.assert_array_equal(result.outputs[2][0], np.eye(3)[[2, 1]])
+
+
+def test_unusual_floats_are_quantized_as_the_graph_says(tmp_path):
+    make = Maker(0)
+    x = make.given(np.array([np.nan, np.inf, -np.inf, 3e38, -3e38, -2e7, 2e7, 0.26, -0.0], FLOAT32))
+    assert_match(tmp_path, [case_of(make, build.quantize(x, Quant(INT8, (0.1,), -9)))], M4)
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT16])
+def test_integer_layers_need_no_floats(dtype):
+    make = Maker(1, dtype)
+    x = make.quantized(build.unary("hardswish", make.conv(make.input(1, 4, 9, 9), 8)))
+    gate = make.quantized(build.unary("sigmoid", make.quantized(build.reduce("mean", x, [2, 3]))))
+    graph = make.graph(make.quantized(Node(ops.Softmax(1), [make.quantized(build.binary("mul", x, gate))])))
+    firmware = built(graph)
+    assert not firmware.float_layers
+    assert not re.search(r"\bfloat\b", firmware.source)
+
+
+def test_layers_in_floats_are_named():
+    make = Maker(0)
+    x = make.given(np.ones((2, 5), FLOAT32))
+    with originating(Origin("aten.layer_norm.default", "norm")):
+        graph = make.graph(Node(ops.Normalize((1,), 1e-5), [x]))
+    assert "aten.layer_norm.default in norm" in str(built(graph))
+
+
+def test_a_refusal_names_the_layer_and_the_remedy():
+    make = Maker(0)
+    x = make.given(np.ones((1, 2, 5), FLOAT32))
+    with originating(Origin("aten.conv1d.default", "stem")):
+        graph = make.graph(Node(ops.Conv((Sliding(1),)), [x, build.constant(np.ones((3, 2, 1)), FLOAT32)]))
+    with pytest.raises(UnsupportedError, match=r"conv1d.default in stem .* precision='int8'"):
+        built(graph)
