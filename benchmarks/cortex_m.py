@@ -91,7 +91,7 @@ def compiled(name: str, *, float_io: bool) -> tuple[lowtide.Program, np.ndarray]
 
 
 def measure(program: lowtide.Program, sample: np.ndarray, cpu: str, limit: int | None) -> tuple[int, list[int], float]:
-    """The instructions; the bytes of flash, code, constants, workspace and stack; and the agreement with this machine."""
+    """The instructions, the bytes that export reports, and the outputs' correlation with this machine's."""
     with tempfile.TemporaryDirectory() as name:
         folder, summaries = Path(name), []
         code, _ = lowtide.export_c(program, "net", folder, cpu=cpu, workspace_limit=limit, log=summaries.append)
@@ -112,7 +112,9 @@ def main() -> None:
     parser.add_argument("--workspace-limit", type=int, action="append")
     arguments = parser.parse_args()
     programs = {name: compiled(name, float_io=arguments.float_io) for name in arguments.networks}
-    print("| Network | Core | Instructions | Of CMSIS-NN's | Workspace | Live activations | Code | Stack | Correlation |")
+    print(
+        "| Network | Core | Instructions | Of CMSIS-NN's | Workspace | Live activations | Code | Stack | Correlation |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
     for cpu in arguments.cpu or ["cortex-m55", "cortex-m4"]:
         shares = []
@@ -123,7 +125,8 @@ def main() -> None:
                 if (baseline := MLPERF_TINY.get(name)) and cpu in baseline.instructions:
                     shares.append(count / baseline.instructions[cpu])
                     share, live = f"{shares[-1]:.2f}", f"{baseline.live_bytes:,}"
-                print(f"| {name} | {cpu} | {count:,} | {share} | {workspace:,} | {live} | {code:,} | {stack} | {agreement:.4f} |")
+                cells = name, cpu, f"{count:,}", share, f"{workspace:,}", live, f"{code:,}", stack, f"{agreement:.4f}"
+                print("|", " | ".join(map(str, cells)), "|")
         if shares:
             print(f"| geometric mean | {cpu} | | {statistics.geometric_mean(shares):.3f} | | | | | |")
 

@@ -27,7 +27,9 @@ WORDS = {
 def spoken(word: str) -> torch.Tensor:
     """A second of sound, with a random voice, timing and noise."""
     time = torch.arange(RATE) / RATE
-    pitch, tract, start, length = (low + torch.rand(()) * span for low, span in ((100, 120), (0.9, 0.2), (0, 0.4), (0.3, 0.3)))
+    pitch, tract, start, length = (
+        low + torch.rand(()) * span for low, span in ((100, 120), (0.9, 0.2), (0, 0.4), (0.3, 0.3))
+    )
     progress = ((time - start) / length).clamp(0, 1)
     first, last = torch.tensor(WORDS[word], dtype=torch.float32) * tract
     formants, harmonics = torch.lerp(first, last, progress[:, None]), pitch * torch.arange(1, 18)

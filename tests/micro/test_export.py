@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.firmware import Case, run_cases
 from torch import nn
 
 import lowtide
@@ -15,7 +16,6 @@ from lowtide.errors import LowtideError
 from lowtide.ir.serialize import decode_graph
 from lowtide.micro.machine.cores import Core, named_core
 from lowtide.runtime.cpu.payloads import read_cpu_methods
-from support.firmware import Case, run_cases
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from support.firmware import Case, run_cases
+from support.micro_graphs import LAYERS, Maker, network
 
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.interface import Interface, Method
@@ -14,8 +16,6 @@ from lowtide.ir.graph import Origin, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Quant
 from lowtide.kernels.abi import Fault
 from lowtide.micro.machine.cores import Core
-from support.firmware import Case, run_cases
-from support.micro_graphs import LAYERS, Maker, network
 
 M55, M4 = Core("cortex-m55"), Core("cortex-m4")
 INSTRUCTION_SETS = pytest.mark.parametrize("core", [M55, M4], ids=str)

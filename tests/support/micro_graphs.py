@@ -154,8 +154,9 @@ def elementwise(make: Maker) -> Node:
     b = make.input(*(make.pick(size, size, 1) for size in a.type.sizes))
     binary = build.binary(make.pick("add", "sub", "mul", "mul", "maximum", "minimum"), a, b)
     unary = build.unary(make.pick(*ACTIVATIONS, "exp", "sin"), a, 0.2)
+    with_numbers = build.binary("pow", a, 2), build.binary("div", 0.5, build.clamp(a, 0.1, quant=a.quant))
     chosen = build.where(build.binary("gt", a, 0.25), a, b)
-    return make.quantized(make.pick(binary, binary, binary, unary, unary, chosen, build.binary("pow", a, 2)))
+    return make.quantized(make.pick(binary, binary, binary, unary, unary, chosen, *with_numbers))
 
 
 def normalization(make: Maker) -> Node:

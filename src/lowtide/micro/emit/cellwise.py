@@ -27,6 +27,11 @@ def lanes_of(kernel: Kernel) -> int:
     return kernel.isa.lanes if takes_vectors(kernel.stage.formula, kernel.stage.target) else 1
 
 
+def narrowed(total: SsaValue, shift: int) -> SsaValue:
+    """A sum that has 64 bits if it has a shift, in 32."""
+    return ((total + (1 << shift >> 1)) >> shift).convert("trunc", "i32") if shift else total
+
+
 def copy_bytes(kernel: Kernel, target: SsaValue, source: SsaValue, size: int, align: int) -> None:
     if size < 2 * _COPIED_AT_ONCE:
         kernel.isa.copy(kernel, target, source, size, align)
@@ -123,8 +128,7 @@ def emit_matmul(kernel: Kernel, plan: MatMul) -> None:
             for index in range(count):
                 a, b = map(read, factors, kernel.moved(pair, strides_along(factors, -1), index))
                 total[0] += a * b
-        seed = ((total[0] + (1 << plan.shift >> 1)) >> plan.shift).convert("trunc", "i32") if plan.shift else total[0]
-        Site(kernel, pointers, 1, ()).finish([seed])
+        Site(kernel, pointers, 1, ()).finish([narrowed(total[0], plan.shift)])
 
 
 class _Pooling:
@@ -142,22 +146,30 @@ class _Pooling:
         sign = {"sum": 0, "max": -1, "min": 1}[self.plan.kind]
         if self.plan.factors:
             return [self.kernel.floats(math.copysign(math.inf, sign) if sign else 0)]
+        if self.plan.shift:
+            return [self.kernel.constant(0, "i64")]
         return [zero.like(sign * np.iinfo(INT32).max) for zero in site.zeros]
 
+    def centred(self, total: SsaValue, cells: SsaValue | int) -> SsaValue:
+        """Less the zero point of each of the cells."""
+        zeros = self.kernel.number(cells if self.plan.kind == "sum" else 1).convert("sext", total.element) * self.zero
+        total = total - (zeros.splat(total.lanes) if total.lanes else zeros) if self.zero else total
+        return narrowed(total, self.plan.shift)
+
     def combined(self, totals: Cells, pointer: SsaValue, count: int) -> Cells:
-        kernel, kind, shift = self.kernel, self.plan.kind, self.plan.shift
+        kernel, kind = self.kernel, self.plan.kind
         if self.plan.factors:
             combine = {"sum": SsaValue.__add__, "max": kernel.maximum, "min": kernel.minimum}[kind]
             return [combine(totals[0], read_real(kernel, self.source, pointer))]
         cells = kernel.isa.load(kernel, pointer, self.source.dtype, count)
-        cells = [(it + ((1 << shift >> 1) - self.zero)) >> shift for it in cells] if shift else cells
+        cells = [it.convert("sext", totals[0].element) for it in cells]
         return [a + b if kind == "sum" else a.apply(f"s{kind}", b) for a, b in zip(totals, cells, strict=True)]
 
     def emit(self) -> None:
         kernel, plan, source = self.kernel, self.plan, self.source
         views = [*formula_views(kernel), *([plan.factors] if plan.factors else [])]
         strides, across = byte_strides(source), strides_along(views, CHANNEL)
-        lanes = lanes_of(kernel) if source.strides[CHANNEL] == 1 and source.dtype.kind == "i" else 1
+        lanes = lanes_of(kernel) if source.strides[CHANNEL] == 1 and source.dtype.kind == "i" and not plan.shift else 1
         for batch, row in kernel.rows():
             top, height = self.bin(0, kernel.at(kernel.pointer(plan.tables[0]), row * _BIN_BYTES))
             starts = [kernel.pointer(plan.tables[1]), *(kernel.row(view, batch, row) for view in views)]
@@ -174,9 +186,8 @@ class _Pooling:
                             totals[:] = self.combined(totals, cell, count)
                     if plan.factors:
                         totals = [totals[0] * read_real(kernel, plan.factors, pointers[-1])]
-                    elif self.zero and not plan.shift:
-                        zeros = kernel.number(height * width if plan.kind == "sum" else 1) * self.zero
-                        totals = [total - (zeros.splat(total.lanes) if total.lanes else zeros) for total in totals]
+                    else:
+                        totals = [self.centred(total, height * width) for total in totals]
                     site.finish(totals)
 
 

@@ -108,8 +108,11 @@ class Site:
         return near + kernel.isa.multiply_high(kernel, (far - near) << 1, (index & ((1 << bits) - 1)) << (31 - bits))
 
     def _reciprocal(self, reciprocal: Reciprocal, value: SsaValue) -> SsaValue:
-        divisor = value.apply("smax", reciprocal.least).convert("sext", "i64")
-        return (reciprocal.numerator / divisor).convert("trunc", "i32")
+        is_zero = value.equals(0)
+        quotient = reciprocal.numerator / is_zero.select(1, value).convert("sext", "i64")
+        return is_zero.select(
+            reciprocal.high, saturated(quotient, reciprocal.low, reciprocal.high).convert("trunc", "i32")
+        )
 
     def _value(self, expression: Expression, seed: Cells) -> Cells:
         match expression:

@@ -10,7 +10,7 @@ from lowtide.ir.types import INT32
 from lowtide.kernels.abi import Region
 from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.code import WORD, Code
-from lowtide.micro.emit.cellwise import copy_bytes, lanes_of
+from lowtide.micro.emit.cellwise import copy_bytes, lanes_of, narrowed
 from lowtide.micro.emit.filters import source_rows, stretches
 from lowtide.micro.emit.formulas import Site, formula_views, strides_along
 from lowtide.micro.emit.kernel import Kernel
@@ -36,15 +36,16 @@ def _tile(
             right, *lefts = code.moved(pointers, strides, index)
             for pixel, offset in enumerate(offsets):
                 left = code.at(lefts[0], offset) if code.pins_pointers else lefts[pixel]
-                terms, own = isa.activations(code, left, plan.dtype, aligned), slice(pixel * channels, (pixel + 1) * channels)
+                terms, own = (
+                    isa.activations(code, left, plan.dtype, aligned),
+                    slice(pixel * channels, (pixel + 1) * channels),
+                )
                 for channel, at in enumerate(range(own.start, own.stop)):
                     for pair in zip(terms, isa.weights(code, code.at(right, channel * step), plan.dtype), strict=True):
                         totals[at] = isa.multiply_add(code, totals[at], *pair)
                 if code.pins_pointers:
                     totals[own] = code.pinned(totals[own])
-    if plan.shift:
-        return [((total + (1 << plan.shift >> 1)) >> plan.shift).convert("trunc", "i32") for total in totals]
-    return totals
+    return [narrowed(total, plan.shift) for total in totals]
 
 
 def _sums_function(isa: Dsp, plan: Product, pixels: int, channels: int, pitch: int, aligned: int) -> Code:
@@ -57,7 +58,9 @@ def _sums_function(isa: Dsp, plan: Product, pixels: int, channels: int, pitch: i
     for (patch, row), height in code.cut(pixels, plan.tile[0], [patches, sums], [pitch, row_bytes]):
         offsets = [pixel * pitch for pixel in range(height)]
         if isa.unrolled_steps(steps, width) >= steps:
-            terms = [code.at(code.at(patch, it), at * step * plan.dtype.itemsize) for at in range(steps) for it in offsets]
+            terms = [
+                code.at(code.at(patch, it), at * step * plan.dtype.itemsize) for at in range(steps) for it in offsets
+            ]
             for pointer in terms[: isa.held_steps(len(terms))]:
                 isa.activations(code, pointer, plan.dtype, aligned)
         for right, place in code.walk(channels // width, [weights, row], [plan.depth * width, WORD * width]):

@@ -57,8 +57,7 @@ class Lookup(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Reciprocal(Expression):
-    """`numerator // value`, where the value is first raised to `least`."""
+    """`numerator / value`, truncated and limited to `low` and `high`. Over zero, it is `high`."""
 
     value: Expression
     numerator: int
-    least: int

@@ -187,13 +187,14 @@ class FixedPoint:
         value = Sum(math.floor(min(corners) * scale), math.ceil(max(corners) * scale), (Term(left, raised, shift),))
         return Real.of(value, step / scale, error=error + step / scale / 2)
 
-    def reciprocal(self, x: Real, least: float) -> Real:
-        """Of a value that is known to be `least` or more."""
+    def reciprocal(self, x: Real, most: float) -> Real:
+        """`1 / x`, limited to this magnitude."""
         value, step, error = self._as_one(x)
-        floor = max(math.floor(least / step), 1)
-        numerator = floor << 30
-        result = Reciprocal(0, 1 << 30, value, numerator, floor)
-        return Real.of(result, 1 / (numerator * step), error=error / least**2 + 1 / (numerator * step))
+        unit = most / _FINE_STEPS
+        if (numerator := round(1 / (step * unit))) >= 2**63:
+            raise Inexact
+        result = Reciprocal(-_FINE_STEPS * (value.low < 0), _FINE_STEPS, value, numerator)
+        return Real.of(result, unit, error=error * most**2 + 2 * unit)
 
     def _table(self, entries: np.ndarray, index: Expression, fraction: int) -> Lookup:
         self.tables.append(weights(entries.shape, INT32, lambda: entries))

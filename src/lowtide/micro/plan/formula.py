@@ -10,7 +10,7 @@ import numpy as np
 
 from lowtide.ir import Node, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import FLOAT32, INT8, INT32, Quant
+from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, Quant
 from lowtide.kernels.place.views import View, weights
 from lowtide.micro.plan.expressions import Seed, Sum
 from lowtide.micro.plan.fixed_point import NEGLIGIBLE, FixedPoint, Inexact, Real
@@ -158,6 +158,9 @@ class _Lowering:
                 return fixed.clamp(a, 0, math.inf) + fixed.product(fixed.clamp(a, -math.inf, 0), b)
             case "div" if isinstance(divisors := self.group.leaves.get(node.inputs[1]), np.ndarray):
                 return fixed.product(a, fixed.constant(1 / divisors.astype(np.float64)))
+            case "div" if not a.terms and a.constant and node.quant and node.inputs[1].dtype == INT16:
+                saturating = node.quant.scale * 2 ** (8 * node.dtype.itemsize)
+                return fixed.reciprocal(b, saturating / abs(a.constant)) * a.constant
         if not b.terms:
             return fixed.function(a, lambda x: evaluate(x, np.array(b.constant)), node.quant)
         if not a.terms:

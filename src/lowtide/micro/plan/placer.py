@@ -289,12 +289,22 @@ class _Placer:
                 self.stages.append(Stage("position", self.origin, Extreme(source, kind), target, reads=[Read(source)]))
 
     def _group(self, group: Group) -> None:
-        seed = group.seed
+        seed, root = group.seed, group.root
+        if (
+            isinstance(root.op, ops.Cast)
+            and not root.quant
+            and (last := root.inputs[0]).quant
+            and last not in self.views
+        ):
+            # Only the conversion of an output is left to floats.
+            self._group(Group(last, seed, group.nodes[:-1]))
+            self._group(Group(root, None, [root]))
+            return
+        self.origin = next((node.origin for node in (seed, *group.nodes) if node and node.origin.operator), self.origin)
         if seed is None or isinstance(seed.op, ops.ArgReduce):
             if group.nodes:
                 self._stage(replace(group, seed=None), self._map(group))
             return
-        self.origin = seed.origin
         if isinstance(seed.op, ops.Pool | ops.Reduce):
             self._stage(group, self._pool(seed))
         else:

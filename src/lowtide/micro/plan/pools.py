@@ -51,5 +51,5 @@ def plan_pool(node: Node, source: View, windows: tuple[Window, Window]) -> tuple
         return Pool(source, kind, bins, tables, factors=view), None
     cells = int(bins[0].count.max()) * int(bins[1].count.max()) if kind == "sum" else 1
     shift = sum_shift(cells * stored_magnitude(source))
-    bound = cells * ((stored_magnitude(source) >> shift) + bool(shift))
+    bound = (cells * stored_magnitude(source) >> shift) + bool(shift)
     return Pool(source, kind, bins, tables, shift), Sums(factors * source.quant.scale * 2**shift, np.array(bound))

@@ -102,7 +102,7 @@ class Bins:
 
 @dataclass(frozen=True)
 class Pool:
-    """Quantized cells are combined as integers, each less its zero point and `shift` bits, and others as floats."""
+    """Quantized cells are combined as integers, and others as floats. A `shift` is as for `Product`."""
 
     source: View
     kind: Literal["sum", "max", "min"]
