@@ -6,7 +6,8 @@ its two operands), then an operand for each result. An operand's low bits are it
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from enum import IntEnum
 
 from lowtide.ir.dims import Expression, Symbolic
@@ -50,39 +51,44 @@ class Recorder:
 
     def __init__(self, sizes: CallSizes) -> None:
         self._call, self._task = _Tape(Source.CALL), _Tape(Source.TASK)
+        # Operands by `id`: those of the task's tape, then those of the call's, which last from step to step.
+        self._recorded: ChainMap[int, int] = ChainMap({}, {})
+        self._alive: list[Amount] = []  # so that no `id` is used again
         self._sizes: dict[Symbolic, int] = {
             length: self._call.apply("+", _operand(Source.GIVEN, at), 0) for at, length in enumerate(sizes.lengths)
         }
-        self._sizes |= {symbol: self._record(value, {}) for symbol, value in sizes.symbols.items()}
+        self._sizes |= {symbol: self._record(value) for symbol, value in sizes.symbols.items()}
 
-    def _size(self, dim: Symbolic) -> int:
-        if dim not in self._sizes:
-            assert isinstance(dim, Expression)
-            self._sizes[dim] = self._call.apply(dim.operation, self._known(dim.left, {}), self._known(dim.right, {}))
-        return self._sizes[dim]
-
-    def _known(self, amount: Amount, recorded: Mapping[int, int]) -> int:
+    def _known(self, amount: Amount) -> int:
         if isinstance(amount, Deferred):
-            return recorded[id(amount)]
-        return self._size(amount) if isinstance(amount, Symbolic) else _operand(Source.NUMBER, amount)
-
-    def _record(self, amount: Amount, recorded: dict[int, int]) -> int:
-        for part in in_order(amount, recorded):
-            left, right = self._known(part.left, recorded), self._known(part.right, recorded)
-            varies = {left & _SOURCE_MASK, right & _SOURCE_MASK} & {Source.GIVEN, Source.TASK}
-            is_copy = (part.operation, right) == ("+", 0)
-            recorded[id(part)] = (
-                left if is_copy else (self._task if varies else self._call).apply(part.operation, left, right)
+            return self._recorded[id(amount)]
+        if not isinstance(amount, Symbolic):
+            return _operand(Source.NUMBER, amount)
+        if amount not in self._sizes:
+            assert isinstance(amount, Expression)
+            self._sizes[amount] = self._call.apply(
+                amount.operation, self._known(amount.left), self._known(amount.right)
             )
-        return self._known(amount, recorded)
+        return self._sizes[amount]
+
+    def _record(self, amount: Amount) -> int:
+        self._alive.append(amount)
+        of_task, of_call = self._recorded.maps
+        for part in in_order(amount, self._recorded):
+            left, right = self._known(part.left), self._known(part.right)
+            varies = {left & _SOURCE_MASK, right & _SOURCE_MASK} & {Source.GIVEN, Source.TASK}
+            tape, recorded = (self._task, of_task) if varies else (self._call, of_call)
+            recorded[id(part)] = (
+                left if (part.operation, right) == ("+", 0) else tape.apply(part.operation, left, right)
+            )
+        return self._known(amount)
 
     def task_tape(self, results: Sequence[Amount]) -> list[int]:
-        self._task, recorded = _Tape(Source.TASK), {id(TASK): _operand(Source.GIVEN, 0)}
-        return self._task.words([self._record(amount, recorded) for amount in results])
+        self._task, self._recorded.maps[0] = _Tape(Source.TASK), {id(TASK): _operand(Source.GIVEN, 0)}
+        return self._task.words(list(map(self._record, results)))
 
     def call_tape(self, results: Sequence[Amount]) -> list[int]:
-        recorded: dict[int, int] = {}
-        return self._call.words([self._record(amount, recorded) for amount in results])
+        return self._call.words(list(map(self._record, results)))
 
 
 def memory_words(tape: Sequence[int]) -> int:
