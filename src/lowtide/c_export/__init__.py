@@ -1,4 +1,4 @@
-"""A `cpu` program as one object file and a header, for a C or C++ application."""
+"""A `cpu` or Ethos-U program as one object file and a header, for a C or C++ application."""
 
 from __future__ import annotations
 
@@ -9,16 +9,20 @@ from pathlib import Path
 
 import xxhash
 
+from lowtide.c_export.array import array_text
 from lowtide.c_export.backend import backend_file, backend_source
 from lowtide.c_export.cmake import cmake_text
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.header import header_text
 from lowtide.c_export.interface import Interface, Method, prefixed
+from lowtide.c_export.npu_object import npu_object
+from lowtide.c_export.npu_program import NpuProgram, is_for_npu, read_npu_program
 from lowtide.c_export.object_file import object_file
 from lowtide.c_export.processors import named_variants
 from lowtide.errors import LowtideError
 from lowtide.files import write_atomically
 from lowtide.forking import delaying_fork
+from lowtide.formats import pte
 from lowtide.ir.dims import DynamicSizeError
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.sections import has_sections
@@ -27,10 +31,28 @@ from lowtide.ir.sizes import bind_sizes
 from lowtide.kernels.processor import Processor
 from lowtide.micro.machine.cores import Core, is_microcontroller, named_core
 from lowtide.program import Program
-from lowtide.runtime.cpu.payloads import CpuMethod, read_cpu_methods
-from lowtide.runtime.reading import Source
+from lowtide.runtime.cpu.payloads import CpuMethod, cpu_methods
+from lowtide.runtime.reading import Source, read_file
 
 _MOST_THREADS = 256
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
+        raise LowtideError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or underscores")
+
+
+def _read(program: Program | Source) -> memoryview:
+    return read_file(program.to_bytes() if isinstance(program, Program) else program)
+
+
+def _write(folder: str | os.PathLike[str], name: str, files: Mapping[str, bytes | bytearray | memoryview]) -> None:
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LowtideError(f"cannot make the folder {folder}: {error.strerror}") from error
+    for ending, content in files.items():
+        write_atomically(Path(folder, name + ending), content)
 
 
 def _method(name: str, stored: CpuMethod, shapes: Sequence[Sequence[int]]) -> Method:
@@ -55,9 +77,8 @@ def _fingerprint(stored: Mapping[str, CpuMethod], *options: object) -> int:
 
 
 def _interface(
-    source: Source, name: str, shapes: Sequence[Sequence[int]], threads: int, *, executorch: bool
+    stored: Mapping[str, CpuMethod], name: str, shapes: Sequence[Sequence[int]], threads: int, *, executorch: bool
 ) -> Interface:
-    stored = read_cpu_methods(source)
     if shapes and len(stored) > 1:
         raise LowtideError("--shape is for a program with one method: compile each method for its own shapes")
     methods = prefixed(name, {own: _method(own, method, shapes) for own, method in stored.items()})
@@ -102,6 +123,19 @@ def _firmware_files(
     }
 
 
+def _npu_files(name: str, program: NpuProgram, target: Core | Processor) -> dict[str, bytes | bytearray | memoryview]:
+    code, workspace_bytes = npu_object(name, program, target)
+    header = header_text(Interface(name, {name: program.method}), f"{target} and an Ethos-U", workspace_bytes)
+    return {".o": code, ".h": header.encode(), ".cmake": cmake_text(name, target.triple, has_backend=False).encode()}
+
+
+def export_array(program: Program | Source, name: str, folder: str | os.PathLike[str]) -> Path:
+    """Write the file itself, for any target, as `NAME_pte.h`."""
+    _check_name(name)
+    _write(folder, name, {"_pte.h": array_text(name, _read(program)).encode()})
+    return Path(folder, f"{name}_pte.h")
+
+
 @delaying_fork()
 def export_c(
     program: Program | Source,
@@ -121,8 +155,7 @@ def export_c(
     `shapes` fixes the inputs of a dynamic program. `executorch` adds `NAME_backend.cpp` and `NAME.pte`.
     For a Cortex-M, `workspace_limit` is in bytes, and `log` is given a summary of the flash, RAM and stack.
     """
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
-        raise LowtideError(f"the name {name!r} must be a C identifier: a letter, then letters, digits or underscores")
+    _check_name(name)
     core = named_core(triple, cpu) if is_microcontroller(triple, cpu) else None
     processors = [] if core else named_variants(triple, cpu)
     if workspace_limit is not None and not core:
@@ -134,13 +167,13 @@ def export_c(
     written = Path(folder, f"{name}.pte")
     if executorch and isinstance(program, str | os.PathLike) and written.resolve() == Path(program).resolve():
         raise LowtideError(f"the backend's file would overwrite {program}: choose another name or folder")
-    source = program.to_bytes() if isinstance(program, Program) else program
-    interface = _interface(source, name, shapes, threads, executorch=executorch)
-    files = _firmware_files(interface, core, workspace_limit, log) if core else _files(interface, processors)
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise LowtideError(f"cannot make the folder {folder}: {error.strerror}") from error
-    for ending, content in files.items():
-        write_atomically(Path(folder, name + ending), content)
+    programs = pte.read_methods(_read(program))
+    if is_for_npu(programs):
+        if shapes or threads > 1 or executorch or workspace_limit is not None or len(processors) > 1:
+            raise LowtideError("an Ethos-U program takes only --name, --output, and one --triple and --cpu")
+        files = _npu_files(name, read_npu_program(programs), core or processors[0])
+    else:
+        interface = _interface(cpu_methods(programs), name, shapes, threads, executorch=executorch)
+        files = _firmware_files(interface, core, workspace_limit, log) if core else _files(interface, processors)
+    _write(folder, name, files)
     return Path(folder, f"{name}.o"), Path(folder, f"{name}.h")

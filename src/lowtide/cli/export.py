@@ -7,7 +7,7 @@ from lowtide.errors import LowtideError
 
 
 def command(
-    program: Annotated[Path, typer.Argument(help="A .pte file for the cpu target.")],
+    program: Annotated[Path, typer.Argument(help="A .pte file for the cpu target or an Ethos-U.")],
     name: Annotated[str, typer.Option(help="Of the files, and the prefix of the function and the macros.")] = "net",
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")] = Path(),
     triple: Annotated[str | None, typer.Option(help="Such as aarch64-linux-gnu. Default: this machine's.")] = None,
@@ -22,10 +22,14 @@ def command(
     workspace_limit: Annotated[
         int | None, typer.Option(metavar="BYTES", help="For a Cortex-M: run layers row by row until they fit.")
     ] = None,
+    array: Annotated[bool, typer.Option("--array", help="Write the file itself as a C array, and no code.")] = False,
 ) -> None:
     """Write an object file and a header for a C or C++ application."""
-    from lowtide.c_export import export_c
+    from lowtide.c_export import export_array, export_c
 
+    if array:
+        print(f"Saved {export_array(program, name, output)}")
+        return
     try:
         shapes = [[int(size) for size in text.split(",") if size] for text in shape or []]
     except ValueError as error:

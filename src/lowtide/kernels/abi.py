@@ -33,6 +33,7 @@ class Fault(IntEnum):
     INDEX_OUT_OF_RANGE = 1
     DIVISION_BY_ZERO = 2
     UNUSABLE_SIZES = 3
+    NPU_FAILED = 4
 
 
 class Measure(IntEnum):

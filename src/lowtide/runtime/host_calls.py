@@ -19,15 +19,15 @@ from lowtide.runtime.delegate import Runner
 
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor.out"
 _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor.out"
-_VIEW = "aten::view_copy.out"
-_CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", _VIEW)
+VIEW = "aten::view_copy.out"
+_CONVERSIONS = (_QUANTIZE, _DEQUANTIZE, "aten::_to_copy.out", VIEW)
 _SIZE_OPERATORS = ("aten::sym_size.", "executorch_prim::")
 
 
 def is_conversion(call: pte.Call, program: pte.StoredProgram) -> TypeGuard[pte.KernelCall]:
     if not isinstance(call, pte.KernelCall) or call.operator not in _CONVERSIONS or not call.args:
         return False
-    return call.operator != _VIEW or not program.tensor(call.args[-1]).dynamic
+    return call.operator != VIEW or not program.tensor(call.args[-1]).dynamic
 
 
 def is_size_call(call: pte.Call) -> bool:
@@ -48,18 +48,24 @@ def with_earlier_sizes(
     return [*reversed(earlier), *calls]
 
 
-def open_conversion(program: pte.StoredProgram, call: pte.KernelCall) -> Runner:
+def quant_of(program: pte.StoredProgram, call: pte.KernelCall) -> Quant | None:
+    """What a conversion quantizes to or dequantizes from, if it does either."""
     source, result = (program.tensor(index) for index in (call.args[0], call.args[-1]))
     arguments: list[pte.Value] = [program.values[index] for index in call.args[1:3]]
     scale, zero_point, *_ = [*arguments, None, None]
     integers = {_QUANTIZE: result.dtype, _DEQUANTIZE: source.dtype}.get(call.operator)
     if source.nbytes // source.dtype.itemsize != result.nbytes // result.dtype.itemsize:
         raise FormatError("the file is damaged: a conversion changes a tensor's size")
-    quant = None
-    if integers is not None:
-        if not (isinstance(scale, float) and isinstance(zero_point, int) and integers.kind in "iu"):
-            raise FormatError("the file is damaged: a conversion has bad arguments")
-        quant = Quant(integers, (scale,), zero_point)
+    if integers is None:
+        return None
+    if not (isinstance(scale, float) and isinstance(zero_point, int) and integers.kind in "iu"):
+        raise FormatError("the file is damaged: a conversion has bad arguments")
+    return Quant(integers, (scale,), zero_point)
+
+
+def open_conversion(program: pte.StoredProgram, call: pte.KernelCall) -> Runner:
+    source, result = (program.tensor(index) for index in (call.args[0], call.args[-1]))
+    quant = quant_of(program, call)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         x = source.data if source.data is not None else arrays[0]

@@ -91,6 +91,10 @@ class FunctionBuilder:
         """Call an external function for its effect."""
         self.statement(self._call_text(name, result, arguments))
 
+    def returned(self, name: str, element: str, *arguments: SsaValue) -> SsaValue:
+        """Call an external function for its effect and its result."""
+        return self.effect(element, 0, self._call_text(name, element, arguments))
+
     def constant(self, number: float, element: str, lanes: int = 0) -> SsaValue:
         literal = _literal(number, element)
         return SsaValue(self, element, lanes, f"splat ({element} {literal})" if lanes else literal)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from lowtide.errors import LowtideError
@@ -19,9 +20,9 @@ class CpuMethod(NamedTuple):
     signature: Signature
 
 
-def read_cpu_methods(source: Source) -> dict[str, CpuMethod]:
+def cpu_methods(programs: Mapping[str, pte.StoredProgram]) -> dict[str, CpuMethod]:
     methods = {}
-    for name, program in pte.read_methods(read_file(source)).items():
+    for name, program in programs.items():
         if [call.backend for call in program.delegates] != [CPU_BACKEND]:
             raise LowtideError("this takes a program for the cpu target: compile the model with --target cpu")
         methods[name] = CpuMethod(program.delegates[0].payload, read_manifest(program).signature)
@@ -29,5 +30,5 @@ def read_cpu_methods(source: Source) -> dict[str, CpuMethod]:
 
 
 def read_cpu_method(source: Source, name: str | None = None) -> CpuMethod:
-    methods = read_cpu_methods(source)
+    methods = cpu_methods(pte.read_methods(read_file(source)))
     return methods[choose_method(methods, name)]

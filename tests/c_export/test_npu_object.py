@@ -1,0 +1,82 @@
+"""An Ethos-U program as an object that calls the driver. On this machine, the simulator answers those calls."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support.c_programs import link_and_run, require
+from torch import nn
+
+import lowtide
+from lowtide.c_export import export_array
+from lowtide.runtime.arm import driver
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.linear = nn.Conv2d(3, 8, 3), nn.Linear(8, 5)
+
+    def forward(self, x, y):
+        features = self.conv(x).relu()
+        return self.linear(features.mean((2, 3)) + y), features
+
+
+def compiled(target, precision="int8", **quantization):
+    torch.manual_seed(0)
+    inputs = torch.randn(1, 3, 9, 10), torch.randn(1, 8)
+    options = {"calibration": [inputs], "quantization": lowtide.Quantization(**quantization)}
+    return lowtide.compile(TwoHeads().eval(), inputs, target, precision, **options), [x.numpy() * 1.5 for x in inputs]
+
+
+def with_driver(folder):
+    """`net.o` becomes the object and the driver together."""
+    (folder / "net.o").rename(folder / "own.o")
+    subprocess.run(["gcc", "-r", "own.o", driver.FOLDER / "ethosu_driver.c", "-o", "net.o"], cwd=folder, check=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "precision", "integer_io"),
+    [("ethos-u55-128", "int8", False), ("ethos-u65-256", "int8", True), ("ethos-u85-256", "a16w8", False)],
+)
+def test_it_gives_what_the_file_gives(target, precision, integer_io, tmp_path, monkeypatch):
+    program, inputs = compiled(target, precision, integer_io=integer_io)
+    if integer_io:
+        inputs = [type.quant.quantize(x) for type, x in zip(program.inputs.values(), inputs, strict=True)]
+    lowtide.export_c(program, "net", tmp_path)
+    with_driver(tmp_path)
+    monkeypatch.setenv("LOWTIDE_PYTHON", sys.executable)
+    for ours, expected in zip(
+        link_and_run(tmp_path, inputs, list(program.outputs.values())), program(*inputs), strict=True
+    ):
+        np.testing.assert_array_equal(ours, expected)
+    monkeypatch.setenv("LOWTIDE_PYTHON", "false")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        link_and_run(tmp_path, inputs, list(program.outputs.values()))
+    assert f"#define NET_NPU_FAILED {failure.value.returncode}\n" in (tmp_path / "net.h").read_text()
+
+
+def test_on_a_cortex_m_it_needs_only_the_driver(tmp_path):
+    require("arm-none-eabi-nm")
+    lowtide.export_c(compiled("ethos-u55-128")[0], "net", tmp_path, "thumbv8.1m.main-none-eabihf", "cortex-m55")
+    wanted = subprocess.check_output(["arm-none-eabi-nm", "-u", "-j", "net.o"], cwd=tmp_path, text=True).split()
+    own = [name for name in wanted if not name.startswith("__aeabi_")]
+    assert own == ["ethosu_invoke_v3", "ethosu_release_driver", "ethosu_reserve_driver"]
+
+
+def test_a_fallback_is_refused_and_the_file_can_be_an_array(tmp_path):
+    class Falls(nn.Module):
+        def forward(self, x):
+            return (x * 2).argmin(1)
+
+    x = torch.randn(1, 8)
+    program = lowtide.compile(Falls(), (x,), "ethos-u55-128", "int8", calibration=[(x,)])
+    with pytest.raises(lowtide.LowtideError, match=r"argmin.*--array"):
+        lowtide.export_c(program, "net", tmp_path)
+    export_array(program, "net", tmp_path)
+    main = '#include <stdio.h>\n#include "net_pte.h"\n'
+    main += "int main(void) { fwrite(net_pte, 1, NET_PTE_BYTES, stdout); return (size_t)net_pte % 16; }"
+    subprocess.run(["gcc", "-x", "c", "-", "-o", "main"], cwd=tmp_path, input=main, text=True, check=True)
+    assert subprocess.check_output([tmp_path / "main"]) == program.to_bytes()
