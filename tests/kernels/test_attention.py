@@ -22,7 +22,7 @@ from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import specialize
-from lowtide.ir.types import FLOAT32
+from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from lowtide.kernels.generate import emit_schedule
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.schedule.scratch import Schedule
@@ -135,3 +135,13 @@ def test_weights_that_are_also_returned_are_computed_apart():
     graph = Graph(graph.inputs, (*graph.outputs, graph.outputs[0].inputs[0]))
     assert "attention" not in names(graph)
     assert_kernels_match_oracle(graph, inputs)
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(FLOAT16, 1), (BFLOAT16, 21)])
+def test_operands_may_be_widened_from_halves(dtype, rows):
+    """Such a cast has no kernel of its own."""
+    shapes, numbers = [(1, 2, rows, 16), (1, 2, 40, 16), (1, 2, 40, 16), (1, 1, rows, 40)], np.random.default_rng(0)
+    inputs = tuple(build.placeholder("x", TensorType(shape, dtype)) for shape in shapes)
+    graph = Graph(inputs, (attend(*(build.cast(x, FLOAT32) for x in inputs)),))
+    assert "attention" in [stage.name for stage in plan_stages(graph, HOST)]
+    assert_kernels_match_oracle(graph, [numbers.normal(size=shape).astype(dtype) for shape in shapes], tolerance=1e-5)

@@ -35,11 +35,18 @@ class AttentionPlan:
     height: int
 
 
+def _operand(context: Context, node: Node, view: View, innermost: int) -> View:
+    """The kernel does not widen what it loads, and a float32 node's view may hold halves."""
+    if view.dtype == node.dtype:
+        return context.with_innermost(view, [innermost])
+    return context.converted(view, [*(axis for axis in view.order if axis != innermost), innermost], node.dtype, None)
+
+
 def plan_attention(context: Context, node: Node) -> None:
     assert isinstance(node.op, Attention)
     isa, model = context.processor.isa, context.processor.model
-    queries, keys, values = (context.with_innermost(context.view(x), [TERMS]) for x in node.inputs[:3])
-    masks = [context.with_innermost(context.view(x).unstretched(), [ROWS]) for x in node.inputs[3:]]
+    queries, keys, values = (_operand(context, x, context.view(x), TERMS) for x in node.inputs[:3])
+    masks = [_operand(context, x, context.view(x).unstretched(), ROWS) for x in node.inputs[3:]]
     stretched = [it.broadcast((*node.shape[:TERMS], it.shape[TERMS])) for it in masks]
     mask, ends = (*stretched, None, None)[:2]
     output = context.allocate(node, (BATCHES, ROWS, HEADS, TERMS))  # the next layer wants each row's heads together
