@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lowtide.ir import Node, build, ops
+from lowtide.ir.control import Control
 from lowtide.ir.evaluate import evaluate_node
 
 
@@ -18,8 +19,10 @@ def fold_without_data(node: Node) -> Node | None:
         folded = build.apply(node.op)
         return folded if folded.is_constant else None
     has_empty_input = any(0 in source.shape for source in node.inputs)
-    if node.is_constant or not has_empty_input or isinstance(node.op, ops.Concat) or 0 in node.shape:
+    if node.is_constant or not has_empty_input or isinstance(node.op, ops.Concat | Control) or 0 in node.shape:
         return None
+    if isinstance(node.op, ops.Put):
+        return as_type_of(node, node.inputs[0])
     inputs = [
         source.data if source.is_constant else np.zeros(source.type.sizes, source.dtype) for source in node.inputs
     ]
