@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from support import dynamic
 from support.dynamic_graphs import calls_of, dynamic_graph
-from support.graphs import quantized
+from support.graphs import Builder, quantized
 from support.kernels import PROCESSORS, assert_matches_oracle, run_executable
 from support.oracle import arrays, assert_results_match, pytorch_results
 
 from lowtide.errors import InputError
-from lowtide.ir import Graph, Node, Origin, TensorType, build, ops
+from lowtide.ir import Graph, Node, Origin, Sliding, TensorType, build, ops
 from lowtide.ir.dims import OPERATIONS, Symbol, bind, combine
 from lowtide.ir.graph import originating
 from lowtide.ir.rewrite import specialize
@@ -109,3 +109,12 @@ def test_tapes_agree_with_python(seed):
     for shape in ((0, 1), (40, 9), (random.randint(0, 40), random.randint(1, 9))):
         expected = [bind(size, dict(zip("nm", shape, strict=True))) for size in sizes]
         assert [result.item() for result in model.run(np.ones(shape, np.float32))] == expected
+
+
+def test_a_layer_may_need_more_than_the_usual_size():
+    builder, x = Builder(0), build.placeholder("x", TensorType((1, 8, Symbol("n", 1, 500), 40), FLOAT32))
+    cropped = build.slice_axis(x, 2, 300, x.shape[2] - 300)
+    weight, bias = (build.constant(builder.normal(*shape)) for shape in ((8, 8, 3, 3), (8,)))
+    graph = Graph((x,), (Node(ops.Conv((Sliding(3, pad=(1, 1)),) * 2, 1), [cropped, weight, bias]),))
+    inputs = [builder.normal(1, 8, 310, 40)]
+    assert_matches_oracle(CpuModel(graph, 2).run(*inputs), specialize(graph, {"n": 310}), inputs, 1e-4)

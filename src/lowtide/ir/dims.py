@@ -309,8 +309,8 @@ def upper_bound(dim: Dim) -> int:
 
 
 def usual(dim: Dim) -> int:
-    """A size to estimate costs with. That of a dynamic dimension is never zero."""
-    return dim.usual or 1 if isinstance(dim, Symbolic) else dim
+    """A size to estimate costs with. That of a dynamic dimension is positive, even if no call can have it."""
+    return abs(dim.usual) or 1 if isinstance(dim, Symbolic) else dim
 
 
 def product(dims: Iterable[Dim]) -> Dim:
