@@ -86,7 +86,10 @@ class Executable:
         if not (workspace and workspace.room.holds(self.room)):
             sizes = zip(self.room, _LEAST_ROOM, self._most_room, strict=True)
             room = Room(*(max(min(max(needed * _GROWTH, least), most), needed) for needed, least, most in sizes))
-            workspace = Workspace(self.image, self._code.address, self._pool, room)
+            try:
+                workspace = Workspace(self.image, self._code.address, self._pool, room)
+            except MemoryError:  # a small device may have no room to spare
+                workspace = Workspace(self.image, self._code.address, self._pool, self.room)
         if self._measured is not None:
             workspace.measured = self._measured
             workspace.words[Job.BASES + Region.STEPS] = self._measured[Measure.STEPS :].ctypes.data
