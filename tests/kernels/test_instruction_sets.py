@@ -10,7 +10,7 @@ from support.kernels import assert_kernels_match_oracle, run_kernels
 from support.sweep import ARCHITECTURES, processors
 
 from lowtide.ir import Sliding, build
-from lowtide.ir.types import INT8
+from lowtide.ir.types import INT8, INT16
 from lowtide.kernels import processor as registry
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.model import MachineModel
@@ -60,6 +60,15 @@ def test_few_registers_are_enough_for_a_depthwise_convolution(toy):
     toy.isa.lanes, toy.isa.registers = 4, 6
     builder = Builder(0)
     assert_kernels_match_oracle(*builder.finish(builder.same_conv(builder.input(1, 5, 6, 7), 5, 3, groups=5)), toy)
+
+
+@pytest.mark.parametrize(("lanes", "left"), [(2, INT8), (4, INT16)])
+def test_any_dot_product_of_four_terms_allows_a_depthwise_convolution(toy, lanes, left):
+    toy.isa.lanes, toy.isa.registers = lanes, 32
+    toy.isa.integer_microkernel = replace(toy.isa.float_microkernel, left=left, right=INT8, depth=4)
+    builder = Builder(0)
+    graph, inputs = builder.finish(builder.same_conv(builder.input(1, 12, 6, 7), 12, 3, groups=12))
+    assert_kernels_match_oracle(*node_by_node(quantized(graph, inputs), inputs), toy, tolerance=1e-4)
 
 
 def test_one_lane_is_enough_for_many_long_sums(toy):

@@ -41,7 +41,8 @@ class ByteDepthwisePlan:
 
 
 def suits_bytes(channels: int, windows: Sequence[Sliding], processor: Processor) -> bool:
-    has_dot = processor.isa.integer_microkernel.depth == LINES
+    dot = processor.isa.integer_microkernel
+    has_dot = dot.depth == LINES <= dot.lanes and dot.left.itemsize == dot.right.itemsize == 1
     is_plane = len(windows) == 2 and windows[0].size > 1 and windows[1].dilation == 1
     return has_dot and is_plane and channels % LINES == 0 and max(window.size for window in windows) <= _MOST_TAPS
 
