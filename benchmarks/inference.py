@@ -22,7 +22,7 @@ from benchmarks.timing import alternate, geometric_mean, least_cpu_times
 from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import CpuModel
-from lowtide.runtime.model import read_cpu_payload
+from lowtide.runtime.cpu.payloads import read_cpu_method
 
 # Of the largest output. Rounding its weights alone moves an untrained LeViT by a tenth.
 _ALLOWED_ERRORS = {"float": 1e-4, "bfloat16": 0.15}
@@ -50,7 +50,7 @@ def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: b
     engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
     if avx2:
         engines["Lowtide AVX2"] = partial(
-            CpuModel(read_cpu_payload(file), threads, processor=avx2_processor()).run, *peers.arrays(workload)
+            CpuModel(read_cpu_method(file).payload, threads, processor=avx2_processor()).run, *peers.arrays(workload)
         )
     with torch.no_grad():
         expected = tree_leaves(model(*inputs))[0].numpy()

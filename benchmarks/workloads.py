@@ -14,7 +14,7 @@ from torch import nn
 import lowtide
 from lowtide.ir import Graph
 from lowtide.ir.serialize import decode_graph
-from lowtide.runtime.model import read_cpu_payload
+from lowtide.runtime.cpu.payloads import read_cpu_method
 from lowtide.targets import FLOAT_PRECISIONS
 from tests.support import networks
 
@@ -55,7 +55,7 @@ class Workload:
         return lowtide.compile(self.exported, precision=precision, **options).to_bytes()
 
     def graph(self, precision: str) -> Graph:
-        return decode_graph(read_cpu_payload(self.compiled(precision)))
+        return decode_graph(read_cpu_method(self.compiled(precision)).payload)
 
     @property
     def file_stem(self) -> str:

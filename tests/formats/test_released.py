@@ -11,7 +11,7 @@ import pytest
 import lowtide
 from lowtide.ir.serialize import decode_graph, encode_graph
 from lowtide.ir.text import format_graph
-from lowtide.runtime.model import read_cpu_payload
+from lowtide.runtime.cpu.payloads import read_cpu_method
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("version_*.zip"))
 FILES = [path for archive in ARCHIVES for path in zipfile.Path(archive).iterdir() if path.suffix == ".pte"]
@@ -25,7 +25,7 @@ def saved_call(file, model):
 
 @cache
 def cpu_graphs():
-    return [decode_graph(read_cpu_payload(file.read_bytes())) for file in FILES if file.name.startswith("cpu")]
+    return [decode_graph(read_cpu_method(file).payload) for file in FILES if file.name.startswith("cpu")]
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

@@ -10,7 +10,7 @@ from support.oracle import arrays, assert_results_match, pytorch_results
 import lowtide
 from lowtide.kernels.processor import host_processor
 from lowtide.runtime.cpu import CpuModel
-from lowtide.runtime.model import read_cpu_payload
+from lowtide.runtime.cpu.payloads import read_cpu_method
 
 SAMPLE = {"shufflenet_v2_x0_5": 96, "regnet_y_400mf": 64, "timm:test_vit": None, "timm:test_convnext": None}
 SAMPLE |= {"lraspp_mobilenet_v3_large": 96, "r3d_18": 32, "audio": None}
@@ -22,7 +22,9 @@ def test_matches_pytorch(name, size):
     file, expected = lowtide.compile(model, inputs).to_bytes(), pytorch_results(model, inputs)
     assert_results_match(lowtide.load(file).run(*inputs), expected, 1e-4)
     for processor in set(PROCESSORS.values()) - {host_processor()} if name in CONVOLUTIONAL else ():
-        assert_results_match(CpuModel(read_cpu_payload(file), processor=processor).run(*arrays(inputs)), expected, 1e-4)
+        assert_results_match(
+            CpuModel(read_cpu_method(file).payload, processor=processor).run(*arrays(inputs)), expected, 1e-4
+        )
 
 
 def test_a_pretrained_text_encoder_serves_any_length():

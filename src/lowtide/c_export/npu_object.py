@@ -37,8 +37,8 @@ def _pass(code: FunctionBuilder, passage: Passage, array: SsaValue, scratch: Ssa
             # As the stock kernel does, it rounds before it adds the zero point.
             low, high = (limit - quant.zero_point for limit in quant.limits)
             scaled = code.load(real, "float") * float(np.float32(1) / np.float32(quant.scale))
-            steps = formats.round_into(scaled.is_nan().select(0, scaled), quant.dtype, low, high)
-            code.store(whole, steps + quant.zero_point)
+            rounded = formats.saturate(scaled.is_nan().select(0, scaled), low, high) + formats.ROUNDER
+            code.store(whole, formats.narrow(rounded.bitcast("i32") + quant.zero_point, quant.dtype))
         else:
             code.store(real, formats.decode(code.load(whole, formats.stored_element(quant.dtype)), quant.dtype, quant))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lowtide.c_export.interface import Method
 from lowtide.errors import LowtideError
 from lowtide.formats import pte, vela
-from lowtide.ir import Graph, Quant, build
+from lowtide.ir import Graph, Node, Quant, build
 from lowtide.ir.types import FLOAT32
 from lowtide.runtime.host_calls import VIEW, is_conversion, quant_of
 from lowtide.runtime.manifest import read_manifest
@@ -65,7 +65,7 @@ def read_npu_program(programs: dict[str, pte.StoredProgram]) -> NpuProgram:
     if others or manifest.signature.state:
         raise _refusal("this program has state or several methods")
     if fallbacks := [
-        call for call in program.calls if call not in program.delegates and not is_conversion(program, call)
+        call for call in program.calls if call not in program.delegates and not is_conversion(call, program)
     ]:
         names = dict.fromkeys(getattr(call, "operator", "a branch") for call in fallbacks)
         raise _refusal(f"this program falls back to {', '.join(names)}, for the layers that its report names")
@@ -82,10 +82,7 @@ def read_npu_program(programs: dict[str, pte.StoredProgram]) -> NpuProgram:
     ]
     outputs = [Passage(number, stream.outputs[writes.index(it)], quant) for number, (it, quant) in enumerate(results)]
     signature = manifest.signature
-    types = Graph(
-        tuple(map(build.placeholder, signature.input_names, manifest.inputs)),
-        tuple(map(build.placeholder, signature.output_names, manifest.outputs)),
-    )
+    types = Graph(tuple(map(Node, manifest.inputs)), tuple(build.placeholder("", it) for it in manifest.outputs))
     has_cache = call.specs.get("memory_mode", b"").lower().startswith(b"dedicated")
     fast_bytes = manifest.report.to_dict()["estimates"]["sram_bytes"] if has_cache else 0
     return NpuProgram(Method(types, signature.output_names), stream, fast_bytes, inputs, outputs)

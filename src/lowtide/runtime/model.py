@@ -10,17 +10,16 @@ import numpy as np
 
 from lowtide.errors import FormatError, InputError, LowtideError
 from lowtide.forking import delaying_fork
-from lowtide.formats import pte
 from lowtide.ir.signature import DEFAULT_METHOD, TENSOR, choose_method
 from lowtide.ir.types import TensorType
 from lowtide.report import Report
 from lowtide.report.methods import MethodsReport
-from lowtide.runtime.delegate import CPU_BACKEND, Runner
+from lowtide.runtime.delegate import Runner
 from lowtide.runtime.inputs import checked_inputs
 from lowtide.runtime.methods import Method, read_methods
 from lowtide.runtime.reading import Source, read_file
 
-__all__ = ["Model", "Source", "chosen", "load", "read_cpu_payload", "read_file", "read_report"]
+__all__ = ["Model", "Source", "chosen", "load", "read_file", "read_report"]
 
 
 class Model:
@@ -120,14 +119,6 @@ def read_report(source: Source, method: str | None = None) -> Report:
     """A file's report. Nothing is generated or run, so no vendor's package is needed."""
     model = Model(read_file(source, keeps_graphs=False))
     return (model if method is None else chosen(model, method)).report
-
-
-def read_cpu_payload(source: Source, method: str | None = None) -> memoryview:
-    """The graph of a method for the cpu target. It takes the method's state after its inputs."""
-    match pte.read_program(read_file(source), method).delegates:
-        case [call] if call.backend == CPU_BACKEND:
-            return call.payload
-    raise LowtideError("this takes a program for the cpu target: compile the model with --target cpu")
 
 
 @delaying_fork()
