@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import warnings
 from collections import Counter
@@ -63,10 +62,17 @@ def _cases(suite: str, seeds: range, size: int) -> dict[str, Callable[[], Built]
     return {name: partial(_imported, partial(networks.network, name, 1, name != "audio" and size)) for name in names}
 
 
-def _compare(name: str, built: Built, setting: npu.Setting, seed: int) -> str:
+def _turn(family: str, number: int, count: int) -> list[npu.Setting]:
+    every = npu.settings(family)
+    return [every[(number * count + step) % len(every)] for step in range(min(count, len(every)))]
+
+
+def _compare(name: str, built: Built, setting: npu.Setting, jostling_seed: int | None) -> str:
     try:
         graph = npu.quantized(*built, setting)
-        calls = list(npu.calls(npu.jostled(graph, seed) if seed % 3 == 1 else graph, built[1], setting))
+        calls = list(
+            npu.calls(graph if jostling_seed is None else npu.jostled(graph, jostling_seed), built[1], setting)
+        )
         problems = [problem for call in calls for problem in call.differences()]
     except (UnsupportedError, CalibrationError):
         calls, problems = [], []
@@ -92,21 +98,22 @@ def main(
 ) -> None:
     """Cases take each family's MAC counts, memory modes, precisions and `optimise` in turn. Any difference fails."""
     warnings.simplefilter("ignore")
-    counts: dict[tuple[str, str], Counter[str]] = {}
-    for suite in suites or ["generated", "pooling", "operators", "networks"]:
-        for number, (name, build) in enumerate(_cases(suite, range(first, first + count), size).items(), first):
-            built = build()
-            for kind in family or npu.MACS:
-                every = npu.settings(kind)
-                chosen = itertools.islice(itertools.cycle(every), number * settings % len(every), None)
-                for setting in itertools.islice(chosen, min(settings, len(every))):
-                    counts.setdefault((suite, kind), Counter())[
-                        _compare(name, built, setting, number if suite == "generated" else 0)
-                    ] += 1
     print(f"| Suite | NPU | {' | '.join(map(str.capitalize, _OUTCOMES))} |\n|---|---|--:|--:|--:|")
-    for (suite, kind), found in counts.items():
-        print(f"| {Path(suite).name} | {kind.upper()} | {' | '.join(f'{found[key]:,}' for key in _OUTCOMES)} |")
-    raise typer.Exit(any(found["different"] for found in counts.values()))
+    differences = 0
+    for suite in suites or ["generated", "pooling", "operators", "networks"]:
+        counts: dict[str, Counter[str]] = {kind: Counter() for kind in family or npu.MACS}
+        for number, (name, build) in enumerate(_cases(suite, range(first, first + count), size).items(), first):
+            built, is_jostled = build(), suite == "generated" and number % 3 == 1
+            for kind, found in counts.items():
+                found.update(
+                    _compare(name, built, chosen, number if is_jostled else None)
+                    for chosen in _turn(kind, number, settings)
+                )
+        for kind, found in counts.items():
+            cells = (Path(suite).name, kind.upper(), *(f"{found[key]:,}" for key in _OUTCOMES))
+            print(f"| {' | '.join(cells)} |", flush=True)
+            differences += found["different"]
+    raise typer.Exit(bool(differences))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowtide.runtime.arm.npu.faults import StreamError, require
+from lowtide.runtime.arm.npu.faults import StreamError
 
 BYTE = np.dtype(np.uint8)
 
@@ -57,8 +57,8 @@ class Region:
         return np.ndarray(span.shape, dtype, array, span.base, span.strides)
 
     def _marks(self, span: Span) -> np.ndarray:
-        require(self.written is not None, f"the {self.name} cannot be written")
-        assert self.written is not None
+        if self.written is None:
+            raise StreamError(f"the {self.name} cannot be written")
         return self._view(self.written, span, f"i{span.dtype.itemsize}")
 
     def view(self, span: Span) -> np.ndarray:
@@ -67,9 +67,8 @@ class Region:
     def read(self, span: Span) -> np.ndarray:
         """A view, which later writes change."""
         if self.written is not None and not (self._marks(span) == -1).all():
-            raise StreamError(
-                "it reads bytes between {} and {} of the {} that nothing wrote".format(*span.bounds, self.name)
-            )
+            start, end = span.bounds
+            raise StreamError(f"it reads bytes between {start} and {end} of the {self.name} that nothing wrote")
         return self.view(span)
 
     def write(self, span: Span, values: np.ndarray) -> None:

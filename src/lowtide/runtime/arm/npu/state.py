@@ -39,11 +39,9 @@ class State(dict[str, Any]):
     def stream(self, name: str, number: int) -> bytes:
         """One of the streams of weights, or of scales."""
         length = self[f"{name}{number}.length"]
-        return (
-            self.read(self.region(name), Span.of_bytes(self[f"{name}{number}.base"], length)).tobytes()
-            if length
-            else b""
-        )
+        if not length:  # its base need not have been set
+            return b""
+        return self.read(self.region(name), Span.of_bytes(self[f"{name}{number}.base"], length)).tobytes()
 
     @property
     def output_shape(self) -> tuple[int, int, int]:
