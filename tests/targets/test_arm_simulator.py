@@ -53,6 +53,12 @@ def row_maxima(x):
     return build.reduce("max", x, [x.rank - 1], x.quant)
 
 
+def widened_maxima(x):
+    centred = build.quantize(x, replace(x.quant, zero_point=0))
+    pooled = build.pool("max", centred, dict.fromkeys((2, 3), Sliding(2)), quant=centred.quant)
+    return convolved(build.quantize(pooled, Quant(INT16, (x.quant.scale / 100,))), Sliding(1))
+
+
 # Vela 5.2 compiles each of these wrongly as it stands: the target, the input, and the graph.
 FAULTS = {
     "padding after a slice": (
@@ -85,6 +91,14 @@ FAULTS = {
         (2, 1, 44, 14),
         lambda x: Node(ops.ArgReduce("max", 3), [convolved(x, Sliding(3), 1)]),
     ),
+    "search of a transpose": (U85, INT16, (1, 17, 32, 1), lambda x: Node(ops.ArgReduce("max", 1), [rescaled(x)])),
+    "pad of a multiplier": (
+        U55,
+        INT8,
+        (1, 4, 3, 3),
+        lambda x: build.pad(convolved(convolved(x, Sliding(1)), Sliding(1), 8, 4), {3: (0, 1)}),
+    ),
+    "widened maxima": (U85, INT8, (1, 4, 6, 6), widened_maxima),
     "scale of 48-bit sums": (U85, INT16, (1, 4, 5, 5), lambda x: rescaled(convolved(x, Sliding(1), scale=1.0))),
 }
 
@@ -172,3 +186,26 @@ def test_a_long_transpose_takes_few_commands(shape, order):
     (call,) = npu.calls(*case, setting_for(U55, INT8))
     assert len(call.delegate.data) < 2000
     np.testing.assert_array_equal(ethos_u.open_delegate(call.delegate)(*case[1])[0], case[1][0].transpose(order))
+
+
+def test_a_mask_that_is_an_output_still_selects():
+    graph, inputs = quantized_case(INT8, (4, 20), rescaled)
+    (x,), (y,) = graph.inputs, graph.outputs
+    mask = build.binary("gt", x, y)
+    assert_faithful(Graph((x,), (mask, build.where(mask, x, y, x.quant))), inputs, setting_for(U85, INT8))
+
+
+def test_a_rescale_is_shared_through_a_reshape():
+    graph, inputs = quantized_case(INT16, (2, 6, 6, 1), lambda x: Node(ops.Softmax(3), [x], x.quant))
+    y = build.reshape(graph.outputs[0], (2, 1, 6, 6))
+    assert_faithful(Graph(graph.inputs, (build.binary("mul", y, y, y.quant),)), inputs, setting_for(U55, INT16))
+
+
+def test_layers_that_differ_only_in_their_bias_are_refused():
+    def layers(x):
+        kernel = build.constant(np.arange(16).reshape(4, 4), quant=Quant(INT8, (0.01,)))
+        a, b = (Node(ops.Linear(), [x, kernel, build.constant(np.full(4, bias), FLOAT32)], x.quant) for bias in (1, -1))
+        return build.binary("sub", a, b, x.quant)
+
+    with pytest.raises(VendorError, match="other results than their TOSA"):
+        assert_faithful(*quantized_case(INT8, (5, 4), layers), setting_for(U55, INT8))

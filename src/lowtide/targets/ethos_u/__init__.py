@@ -15,6 +15,7 @@ from lowtide.targets.base import Payload, Target
 from lowtide.targets.ethos_u import check, limits, vela
 from lowtide.targets.ethos_u.convolutions import prepare_convolutions, space_to_depth, subsample_convolution
 from lowtide.targets.ethos_u.sums import arrange_sums
+from lowtide.targets.ethos_u.workarounds import copy_shared_masks
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
 from lowtide.targets.tosa.roots import widen_sums_of_powers
 
@@ -45,7 +46,9 @@ def target(
     )
     support = limits.U85 if family == "u85" else limits.U55
     compile = partial(_payload, settings, [] if intermediates is None else [vela.ESTIMATE_LAYERS])
-    shared = tosa_target(name, support, compile, intermediates, _RULES, arrange_sums)
+    shared = tosa_target(
+        name, support, compile, intermediates, _RULES, lambda graph: copy_shared_masks(arrange_sums(graph))
+    )
     constraints = (
         shared.constraints if family == "u85" else replace(shared.constraints, needs_8_bits=limits.u55_needs_8_bits)
     )

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lowtide.ir.types import INT32
+from lowtide.ir import Graph, Node, ops
+from lowtide.ir.types import BOOL, INT32
 from lowtide.targets.ethos_u.fences import behind, fence, fenced, with_inputs
 from lowtide.targets.tosa.support import kernel_of
 from lowtide.targets.tosa.tensors import INT48, Tensor, apply, constant, reshape, shape_constant
@@ -20,9 +21,16 @@ _MAX_DILATION, _MAX_PAD, _NPU_RANK = 2, 127, 4
 
 _WINDOWS = ("CONV2D", "DEPTHWISE_CONV2D", "AVG_POOL2D", "MAX_POOL2D")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
+_RESHAPED = (*_REDUCTIONS, "TRANSPOSE")  # Vela gives their results a view of its own
 _JOINS = ("CONCAT", "PAD")
 _ABSORBED = ("RESHAPE", "RESCALE")  # by a neighbour, where Vela can
 _ABSORB_A_RESCALE = ("CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "REDUCE_SUM")
+
+
+def copy_shared_masks(graph: Graph) -> Graph:
+    """On the NPU true is -1. Vela turns a boolean output's to 1, for its other readers too."""
+    outputs = (Node(ops.Binary("or"), [y, y]) if y.dtype == BOOL and graph.users[y] else y for y in graph.outputs)
+    return Graph(graph.inputs, tuple(outputs), graph.state_pairs)
 
 
 def _reaches_input(tensor: Tensor, axis: int) -> bool:
@@ -83,6 +91,31 @@ def _keep_offset_between_joins(tensor: Tensor) -> Tensor:
     return fenced(tensor, lambda x: behind(x).operator == "RESCALE" and behind(x, _ABSORBED).operator in _JOINS)
 
 
+def _keep_offset_from_multipliers(tensor: Tensor) -> Tensor:
+    """A depthwise convolution with several outputs for each input ends in a transpose, which takes no offset."""
+
+    def multiplies(x: Tensor) -> bool:
+        return x.operator == "DEPTHWISE_CONV2D" and x.shape[3] > x.inputs[0].shape[3]
+
+    return fenced(tensor, lambda x: multiplies(behind(x, _ABSORBED))) if tensor.operator in _JOINS else tensor
+
+
+def _is_unit_rescale(x: Tensor) -> bool:
+    if x.operator != "RESCALE":
+        return False
+    multipliers, shifts = (np.asarray(operand.data, np.int64) for operand in x.inputs[1:3])
+    return np.array_equal(multipliers, 1 << shifts)
+
+
+def _keep_wider_range(absorbers: tuple[str, ...], tensor: Tensor) -> Tensor:
+    """An operator with no scale of its own absorbs a rescale to more bits, and Vela clips that to the narrower type."""
+    if tensor.operator != "RESCALE" or tensor.dtype.itemsize <= tensor.inputs[0].dtype.itemsize:
+        return tensor
+    if _is_unit_rescale(tensor) or np.asarray(tensor.inputs[3].data).any():  # one with a zero point is not absorbed
+        return tensor
+    return fenced(tensor, lambda x: behind(x).operator in absorbers or _is_unit_rescale(behind(x)))
+
+
 def _becomes_product(x: Tensor) -> bool:
     is_wide = x.operator == "RESCALE" and INT32 in (x.dtype, x.inputs[0].dtype)
     return is_wide and x.inputs[0].operator not in _ABSORB_A_RESCALE
@@ -92,7 +125,8 @@ def _keep_offsets_from_rescales(tensor: Tensor) -> Tensor:
     """On a U55, a rescale from or to 32 bits that nothing absorbs becomes a product, which has neither offset."""
     if _becomes_product(tensor):
         return fenced(tensor, lambda x: behind(x).operator in ("SLICE", *_JOINS))
-    if tensor.operator in ("SLICE", *_JOINS):
+    # Where it has several readers, each gets a copy of the product, whose shapes a reshape sets at odds.
+    if tensor.operator in ("SLICE", *_JOINS) or (tensor.operator == "RESHAPE" and tensor.dtype != INT32):
         return fenced(tensor, lambda x: _becomes_product(behind(x)))
     return tensor
 
@@ -109,10 +143,7 @@ def _broadcast_first_operand(tensor: Tensor) -> Tensor:
 
 
 def _is_unscaled_sum(x: Tensor) -> bool:
-    if x.operator != "RESCALE" or x.inputs[0].dtype != INT48:
-        return False
-    multipliers, shifts = (np.asarray(operand.data, np.int64) for operand in x.inputs[1:3])
-    return np.array_equal(multipliers, 1 << shifts)
+    return _is_unit_rescale(x) and x.inputs[0].dtype == INT48
 
 
 def _keep_scales_short(tensor: Tensor) -> Tensor:
@@ -136,7 +167,7 @@ def _allot_whole_bricks(searches: tuple[str, ...], tensor: Tensor) -> Tensor:
         return tensor
     (x,), axis = tensor.inputs, tensor.attributes["axis"]
     before, _, after = view = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    may_share = any((1, *y.shape)[-2:] == view[1:] or y.operator in _REDUCTIONS for y in _writers(x))
+    may_share = any((1, *y.shape)[-2:] == view[1:] or y.operator in _RESHAPED for y in _writers(x))
     if x.shape[-1] == after or not may_share:
         return tensor
     shape = (before, after) if tensor.operator == "ARGMAX" else (before, 1, after)
@@ -147,13 +178,23 @@ def _in_turn(*workarounds: Workaround) -> Workaround:
     return lambda tensor: functools.reduce(lambda latest, workaround: workaround(latest), workarounds, tensor)
 
 
-_SHARED = (_pad_in_memory, _keep_padding, _keep_offsets_from_reductions, _keep_offset_between_joins)
+_SHARED = (
+    _pad_in_memory,
+    _keep_padding,
+    _keep_offsets_from_reductions,
+    _keep_offset_between_joins,
+    _keep_offset_from_multipliers,
+)
 for_u55 = _in_turn(
     *_SHARED,
+    functools.partial(_keep_wider_range, ()),
     _keep_offsets_from_rescales,
     _broadcast_first_operand,
     functools.partial(_allot_whole_bricks, ("REDUCE_MAX",)),  # its argmax is a pool of Vela's own making
 )
 for_u85 = _in_turn(
-    *_SHARED, _keep_scales_short, functools.partial(_allot_whole_bricks, ("REDUCE_MAX", "REDUCE_MIN", "ARGMAX"))
+    *_SHARED,
+    functools.partial(_keep_wider_range, ("SELECT", "MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")),
+    _keep_scales_short,
+    functools.partial(_allot_whole_bricks, ("REDUCE_MAX", "REDUCE_MIN", "ARGMAX")),
 )
