@@ -25,6 +25,12 @@ print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[
 """
 _ENGINES = {
     "Lowtide": _PROGRAM.format(imports="import lowtide.runtime.cpu", load="lowtide.load(sys.argv[1])", run="model(x)"),
+    "Lowtide, empty cache": _PROGRAM.format(
+        imports="import os, tempfile, lowtide.runtime.cpu\n"
+        "os.environ['LOWTIDE_CACHE_DIR'] = (folder := tempfile.TemporaryDirectory()).name",
+        load="lowtide.load(sys.argv[1])",
+        run="model(x)",
+    ),
     "ONNX Runtime": _PROGRAM.format(
         imports="import onnxruntime",
         load="onnxruntime.InferenceSession(sys.argv[1])",
@@ -34,7 +40,7 @@ _ENGINES = {
 
 
 def main(name: str = "resnet18", rounds: int = 7) -> None:
-    """Print the median time of the call that opens the file, imports apart, with Lowtide's code cache warm."""
+    """Print the median time of the call that opens the file, imports apart."""
     workload = workloads.network(name)
     files = {"ONNX Runtime": peers.onnx_file(workload), "Lowtide": peers.FOLDER / "loading.pte"}
     lowtide.compile(workload.exported).save(files["Lowtide"])
@@ -42,7 +48,7 @@ def main(name: str = "resnet18", rounds: int = 7) -> None:
     results: dict[str, list[list[float]]] = {engine: [] for engine in _ENGINES}
     for _ in range(rounds + 1):
         for engine, program in _ENGINES.items():
-            command = [sys.executable, "-c", program, files[engine], peers.FOLDER / "loading.npy"]
+            command = [sys.executable, "-c", program, files[engine.partition(",")[0]], peers.FOLDER / "loading.npy"]
             results[engine].append([float(word) for word in subprocess.check_output(command).split()])
     print("| Engine | Open, ms | Peak memory, MiB |\n|---|--:|--:|")
     for engine, rows in results.items():
