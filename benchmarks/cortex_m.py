@@ -1,6 +1,6 @@
 """Instructions, RAM and flash of exported networks on emulated Cortex-M cores, beside CMSIS-NN's.
 
-    python benchmarks/cortex_m.py [NETWORK ...] [--cpu cortex-m55] [--float-io] [--workspace-limit BYTES]
+    python benchmarks/cortex_m.py [NETWORK ...] [--cpu cortex-m55] [--workspace-limit BYTES] [--cmsis-nn CHECKOUT]
 
 Counts are exact, and the same on any host. They are not cycles: QEMU models neither the pipeline nor wait states.
 """
@@ -17,8 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from cmsis_nn import firmware_files
+from torch import nn
 
 import lowtide
+from lowtide.ir.serialize import decode_graph
+from lowtide.runtime.cpu.payloads import read_cpu_methods
 
 run_firmware = runpy.run_path(str(Path(__file__).parents[1] / "examples/cortex_m/emulator.py"))["run_firmware"]
 
@@ -54,14 +58,31 @@ int main(void) {
 """
 
 
+def _stack(*layers: nn.Module) -> nn.Module:
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1]
+
+
+def other_networks() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
+    lenet = [nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.MaxPool2d(2)]
+    head = nn.Sequential(nn.Flatten(), nn.Linear(256, 120))
+    dilated = [nn.Conv1d(24 if level else 9, 24, 3, dilation=2**level, padding=2**level) for level in range(4)]
+    return {
+        "lenet": (_stack(*lenet, head, nn.Linear(120, 84), nn.Linear(84, 10)), (1, 1, 28, 28)),
+        "dilated_1d": (_stack(*dilated, nn.AdaptiveAvgPool1d(1)), (1, 9, 100)),
+        "perceptron": (_stack(nn.Linear(33, 50), nn.Linear(50, 21), nn.Linear(21, 5)), (1, 33)),
+    }
+
+
 def network(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
-    """One of MLPerf Tiny's, or torchvision's as `NAME:IMAGE_SIZE`. The weights are random."""
+    """One of MLPerf Tiny's, of the others above, or torchvision's as `NAME:IMAGE_SIZE`. The weights are random."""
     torch.manual_seed(0)
     if name in MLPERF_TINY:
         from executorch.examples.models import mlperf_tiny
 
         source = getattr(mlperf_tiny, MLPERF_TINY[name].model)()
         model, example = source.get_eager_model(), source.get_example_inputs()[0]
+    elif name in (others := other_networks()):
+        model, example = others[name][0], torch.randn(others[name][1])
     else:
         import torchvision
 
@@ -86,7 +107,7 @@ def compiled(name: str, *, float_io: bool) -> tuple[lowtide.Program, np.ndarray]
     program = lowtide.compile(model, (example,), precision="int8", calibration=calibration, quantization=options)
     if float_io:
         return program, example.numpy()
-    shape = np.moveaxis(example.numpy(), 1, -1).shape
+    shape = example.permute(options.boundary_order(example.dim())).shape
     return program, np.random.default_rng(0).normal(0, 30, shape).clip(-128, 127).astype(np.int8)
 
 
@@ -104,12 +125,19 @@ def measure(program: lowtide.Program, sample: np.ndarray, cpu: str, limit: int |
     return instructions, sizes, float(np.corrcoef(found, expected)[0, 1])
 
 
+def library_instructions(program: lowtide.Program, checkout: Path, cpu: str) -> int:
+    graph = decode_graph(read_cpu_methods(program.to_bytes())["forward"].payload)
+    with tempfile.TemporaryDirectory() as name:
+        return int(run_firmware(Path(name), firmware_files(graph, checkout, cpu, Path(name)), cpu))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("networks", nargs="*", default=list(MLPERF_TINY), help="or torchvision's, as mobilenet_v2:224")
     parser.add_argument("--cpu", action="append")
     parser.add_argument("--float-io", action="store_true", help="take and give floats, with the channels first")
     parser.add_argument("--workspace-limit", type=int, action="append")
+    parser.add_argument("--cmsis-nn", type=Path, metavar="CHECKOUT", help="count it anew, on any network")
     arguments = parser.parse_args()
     programs = {name: compiled(name, float_io=arguments.float_io) for name in arguments.networks}
     print(
@@ -119,12 +147,13 @@ def main() -> None:
     for cpu in arguments.cpu or ["cortex-m55", "cortex-m4"]:
         shares = []
         for name, (program, sample) in programs.items():
+            baseline = MLPERF_TINY.get(name)
+            theirs = baseline.instructions.get(cpu) if baseline else None
+            theirs = library_instructions(program, arguments.cmsis_nn, cpu) if arguments.cmsis_nn else theirs
             for limit in arguments.workspace_limit or [None]:
                 count, (_, code, _, workspace, stack), agreement = measure(program, sample, cpu, limit)
-                share = live = ""
-                if (baseline := MLPERF_TINY.get(name)) and cpu in baseline.instructions:
-                    shares.append(count / baseline.instructions[cpu])
-                    share, live = f"{shares[-1]:.2f}", f"{baseline.live_bytes:,}"
+                shares += [count / theirs] if theirs else []
+                share, live = f"{shares[-1]:.2f}" if theirs else "", f"{baseline.live_bytes:,}" if baseline else ""
                 cells = name, cpu, f"{count:,}", share, f"{workspace:,}", live, f"{code:,}", stack, f"{agreement:.4f}"
                 print("|", " | ".join(map(str, cells)), "|")
         if shares:
