@@ -7,6 +7,7 @@ and all movement of data, cost it nothing. It needs clang, which builds the libr
 from __future__ import annotations
 
 import math
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -96,7 +97,8 @@ def _library(checkout: Path, cpu: str) -> list[Path]:
     if not folder.exists():
         folder.mkdir(parents=True)
         kinds = "Convolution", "FullyConnected", "Pooling", "NNSupport", "BasicMath", "Transpose"
-        sources = [path for kind in kinds for path in checkout.glob(f"Source/{kind}Functions/*_s8*.c")]
+        sources = [path for kind in kinds for path in checkout.glob(f"Source/{kind}Functions/*.c")]
+        sources = [path for path in sources if re.search("_s8|_q7", path.stem)]
         command = [
             shutil.which("clang-19") or "clang",
             "--target=arm-none-eabi",

@@ -74,6 +74,12 @@ def firmware_object(interface: Interface, core: Core, workspace_limit: int | Non
         f"{prefix}_run": generator.entry(method.graph, [offsets[name] for name in method.state])
         for prefix, method in interface.methods.items()
     }
+    workspace_bytes = max(entry.workspace_bytes for entry in entries.values())
+    if workspace_limit is not None and workspace_bytes > workspace_limit:
+        raise LowtideError(
+            f"this program cannot run in a workspace of {workspace_limit} bytes: the least is {workspace_bytes}. "
+            "Raise the limit, or make the model's input or its widest layers smaller"
+        )
     exported = {name: entry.code for name, entry in entries.items()}
     exported[f"{interface.name}_reset"] = _reset(interface, generator, offsets)
     functions = {f"void @{name}": body for body, name in generator.functions.names.items()}
@@ -87,7 +93,7 @@ def firmware_object(interface: Interface, core: Core, workspace_limit: int | Non
         source,
         linked.code_bytes,
         len(weights),
-        max(entry.workspace_bytes for entry in entries.values()),
+        workspace_bytes,
         linked.stack_bytes,
         list(dict.fromkeys(str(stage.origin) for stage in stages if stage.uses_floats)),
     )

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from lowtide.errors import LowtideError
 from lowtide.ir.dims import static
 from lowtide.ir.memory import Lifetime, align, plan_memory
 from lowtide.kernels.abi import Region
@@ -183,13 +182,6 @@ class _Planner:
 
 
 def schedule_stages(stages: Sequence[Stage], limit: int | None, reserved: int) -> Schedule:
-    """`limit` is for the arena and `reserved` bytes together. Without one, the aim is the live activations."""
+    """Within `limit` with `reserved` bytes beside it, or else the smallest. The default is the live activations."""
     planner = _Planner(stages)
-    aim = (planner.live_activations() if limit is None else limit) - reserved
-    schedule = planner.fitting(aim) or planner.least()
-    if limit is not None and schedule.size > aim:
-        raise LowtideError(
-            f"this program cannot run in a workspace of {limit} bytes: the least is {schedule.size + reserved}. "
-            "Raise the limit, or make the model's input or its widest layers smaller"
-        )
-    return schedule
+    return planner.fitting((planner.live_activations() if limit is None else limit) - reserved) or planner.least()

@@ -102,6 +102,8 @@ class Site:
         assert isinstance(self.formula, IntegerFormula)
         kernel, bits = self.kernel, lookup.fraction
         table = kernel.pointer(self.formula.tables[lookup.table])
+        if 1 < self.count < kernel.isa.lanes:  # the unused lanes hold anything
+            index = index.apply("umin", lookup.index.high)
         if not bits:
             return kernel.isa.look_up(kernel, table, index)
         near, far = (kernel.isa.look_up(kernel, kernel.at(table, offset), index >> bits) for offset in (0, WORD))

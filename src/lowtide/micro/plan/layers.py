@@ -38,7 +38,7 @@ class Layer:
 
     @property
     def pixels(self) -> int:
-        return int(self.windows[1].output_size(self.source.sizes[PIXEL]))  # type: ignore[arg-type]
+        return int(self.windows[1].output_size(self.source.sizes[PIXEL]))
 
     @property
     def bounds(self) -> np.ndarray:
@@ -54,7 +54,7 @@ class Layer:
         if not any(any(window.pad) for window in self.windows):
             return None
         assert self.source.quant
-        size = (self.source.sizes[PIXEL] - 1) * int(self.source.strides[PIXEL]) + self.source.sizes[CHANNEL]  # type: ignore[arg-type]
+        size = (self.source.sizes[PIXEL] - 1) * int(self.source.strides[PIXEL]) + self.source.sizes[CHANNEL]
         row = np.full(size if any(self.windows[0].pad) else self.source.sizes[CHANNEL], self.source.quant.zero_point)
         return weights(row.shape, self.source.dtype, lambda: row)
 

@@ -38,6 +38,8 @@ def _obstacle(node: Node) -> str | None:
         return f"there is no kernel for dynamic quantization: {_QUANTIZE}"
     if any(not source.is_constant and source.quant and source.quant.axis is not None for source in node.inputs):
         return "activations have one scale for the whole tensor: let Lowtide quantize the model"
+    if any(not tensor.is_constant and tensor.quant and tensor.dtype.itemsize > 2 for tensor in (node, *node.inputs)):
+        return "activations have 8 or 16 bits: let Lowtide quantize the model"
     return None
 
 

@@ -31,7 +31,7 @@ from lowtide.micro.plan.layers import Layer, layer_sums, plan_layer, sum_shift
 from lowtide.micro.plan.limits import check_graph, is_integer_layer
 from lowtide.micro.plan.pools import plan_pool, pooled_windows
 from lowtide.micro.plan.rules import reduce_to_stages
-from lowtide.micro.plan.stages import ROW, Bins, Copy, Extreme, Map, MatMul, Plan, Read, Stage, Take
+from lowtide.micro.plan.stages import PIXEL, ROW, Bins, Copy, Extreme, Map, MatMul, Plan, Read, Stage, Take
 
 # For each axis of a stage, the axes of its tensors that it runs over, outermost first.
 Axes = Sequence[Sequence[int]]
@@ -188,7 +188,7 @@ class _Placer:
             axes = [(), (), tuple(range(node.rank - 1)), (node.rank - 1,)]
             rows, pixels, groups, data = _POINT, _POINT, 1, weight.data[:, None, None]
         source = self.along(self.view(x), axes, is_contiguous=True)
-        if source.strides[2] < 0:  # type: ignore[operator]
+        if static(source.strides[PIXEL]) < 0:
             source = self.copied(source, None)
         scales = np.broadcast_to(np.array(weight.quant.scales), len(data))
         added = real_values(bias[0].data, bias[0].type).astype(np.float64) if bias else np.zeros(len(data))
@@ -284,7 +284,7 @@ class _Placer:
             case ops.Take(axis):
                 self._take(node, axis)
             case ops.ArgReduce(kind, axis):
-                order = [*(other for other in range(node.rank) if other != axis), axis]
+                order = (*(other for other in range(node.rank) if other != axis), axis)
                 source, target = view.transposed(order), self._new(node, ()).transposed(order)
                 self.stages.append(Stage("position", self.origin, Extreme(source, kind), target, reads=[Read(source)]))
 
