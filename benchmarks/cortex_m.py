@@ -22,7 +22,7 @@ from torch import nn
 
 import lowtide
 from lowtide.ir.serialize import decode_graph
-from lowtide.runtime.cpu.payloads import read_cpu_methods
+from lowtide.runtime.cpu.payloads import read_cpu_method
 
 run_firmware = runpy.run_path(str(Path(__file__).parents[1] / "examples/cortex_m/emulator.py"))["run_firmware"]
 
@@ -126,7 +126,7 @@ def measure(program: lowtide.Program, sample: np.ndarray, cpu: str, limit: int |
 
 
 def library_instructions(program: lowtide.Program, checkout: Path, cpu: str) -> int:
-    graph = decode_graph(read_cpu_methods(program.to_bytes())["forward"].payload)
+    graph = decode_graph(read_cpu_method(program.to_bytes()).payload)
     with tempfile.TemporaryDirectory() as name:
         return int(run_firmware(Path(name), firmware_files(graph, checkout, cpu, Path(name)), cpu))
 

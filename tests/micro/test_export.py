@@ -15,7 +15,7 @@ import lowtide
 from lowtide.errors import LowtideError
 from lowtide.ir.serialize import decode_graph
 from lowtide.micro.machine.cores import Core, named_core
-from lowtide.runtime.cpu.payloads import read_cpu_methods
+from lowtide.runtime.cpu.payloads import read_cpu_method
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +45,7 @@ def compiled(precision, **options):
 @pytest.mark.parametrize("precision", ["int8", "a16w8"])
 def test_what_the_quantizer_makes_runs(precision, options, tmp_path):
     program, x = compiled(precision, **options)
-    graph = decode_graph(read_cpu_methods(program.to_bytes())["forward"].payload)
+    graph = decode_graph(read_cpu_method(program.to_bytes()).payload)
     for cpu in ("cortex-m55", "cortex-m4"):
         (result,) = run_cases(tmp_path, [Case(graph, [[x.numpy()]])], Core(cpu))
         np.testing.assert_allclose(result.outputs[0][0], program(x), atol=0.01)
