@@ -74,6 +74,12 @@ FAULTS = {
         (1, 2, 1, 300),
         lambda x: build.pool("max", x, {3: Sliding(290, pad=(145, 145))}, quant=x.quant),
     ),
+    "slice with a fifth axis": (
+        U85,
+        INT8,
+        (1, 3, 4, 10),
+        lambda x: build.pad(build.reshape(second_half(x, 2), (1, 1, 3, 2, 10)), {2: (0, 1)}),
+    ),
     "reduction of a slice": (U85, INT16, (2, 4, 6, 3), lambda x: row_maxima(second_half(x, 2))),
     "pad of a reduction": (U55, INT16, (1, 8, 18, 7), lambda x: build.pad(row_maxima(x), {2: (2, 1)})),
     "rescale between joins": (U85, INT8, (2, 5, 3), lambda x: build.pad(rescaled(joined(x, x, 0)), {2: (2, 1)})),

@@ -71,6 +71,13 @@ def _keep_padding(tensor: Tensor) -> Tensor:
     return fenced(tensor, lambda x: behind(x).operator == "SLICE") if has_offsets else tensor
 
 
+def _keep_rank_of_slices(tensor: Tensor) -> Tensor:
+    """Vela moves a slice past leading axes of 1. Above four axes, its sizes then meet the wrong ones of its reader."""
+    if tensor.operator != "RESHAPE" or tensor.rank <= _NPU_RANK:
+        return tensor
+    return fenced(tensor, lambda x: x.operator == "SLICE" and tensor.shape == (1,) * (tensor.rank - x.rank) + x.shape)
+
+
 def _with_fenced_slice(x: Tensor) -> Tensor:
     return fence(x) if x.operator == "SLICE" else with_inputs(x, _with_fenced_slice(x.inputs[0]))
 
@@ -181,6 +188,7 @@ def _in_turn(*workarounds: Workaround) -> Workaround:
 _SHARED = (
     _pad_in_memory,
     _keep_padding,
+    _keep_rank_of_slices,
     _keep_offsets_from_reductions,
     _keep_offset_between_joins,
     _keep_offset_from_multipliers,
