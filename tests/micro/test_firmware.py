@@ -93,8 +93,11 @@ def test_layers_at_their_limits(core, tmp_path):
         weight, bias = (build.constant(make.random.normal(size=shape), FLOAT32) for shape in ((5, 7), (5,)))
         return Node(ops.Linear(), [make.input(7), weight, bias])
 
+    def normalized(make):  # the squares of sums, whose bound is far above their values
+        return Node(ops.Normalize((1,), 1e-5), [deep(make)])
+
     cases = []
-    for layer in (deep, long_filter, large_filter, only_padding, unsigned, large_mean, float_linear):
+    for layer in (normalized, deep, long_filter, large_filter, only_padding, unsigned, large_mean, float_linear):
         for dtype in (INT8, INT16):
             make = Maker(len(cases), dtype)
             cases.append(case_of(make, make.quantized(layer(make))))

@@ -17,6 +17,7 @@ from lowtide.micro.plan.fixed_point import NEGLIGIBLE, FixedPoint, Inexact, Real
 from lowtide.micro.plan.rules import ShareOfOne
 
 STORED_STEPS = 2**23  # in the bound of a float tensor that is kept as integers. A sum of 256 of them still fits
+_ACTIVATIONS = ("sigmoid", "hardsigmoid", "tanh", "silu", "hardswish", "gelu", "leaky_relu", "abs", "neg")
 _MOST_BIAS = 2**29
 _SEGMENTS = {True: 256, False: 1024}  # of a blended table, for results of 8 bits and for finer ones
 
@@ -200,9 +201,18 @@ def _plain_formula(group: Cellwise, sums: Sums | None) -> PlainFormula:
     return PlainFormula(operands, start, group, leaves, scaling)
 
 
+def _keeps_scale(node: Node) -> bool:
+    """Whether its result is about as near its bound as its operands are. A square or an exponential is not."""
+    if isinstance(node.op, ops.Unary):
+        return node.op.function in _ACTIVATIONS
+    if isinstance(node.op, ops.Binary) and node.op.function in ("mul", "div", "prelu"):
+        return node.inputs[1].is_constant or (node.op.function == "mul" and node.inputs[0].is_constant)
+    return not isinstance(node.op, ops.Binary) or node.op.function in ("add", "sub", "maximum", "minimum")
+
+
 def plan_formula(group: Cellwise, sums: Sums | None, must_keep_type: bool) -> tuple[Formula, Quant | None]:
     """In integers if they can do it, and how the result is stored: a float tensor may become 32-bit integers."""
-    if group.root.quant or not must_keep_type:
+    if group.root.quant or (not must_keep_type and all(node.quant or _keeps_scale(node) for node in group.nodes)):
         try:
             with np.errstate(all="ignore"):
                 return _Lowering(group, sums).formula()
