@@ -31,7 +31,7 @@ def built(graph, limit=None):
 
 
 def assert_close(node, found, expected, label):
-    """Integers round a tie upwards, and a 16-bit table is good to two steps."""
+    """A value near a tie may round the other way, and a 16-bit table is good to two steps."""
     errors = np.abs(found - expected.astype(np.float64))
     allowed = {1: 1, 2: 3}[node.dtype.itemsize] if node.quant else 2e-4 * np.abs(expected).max()
     assert errors.max() <= allowed, label
@@ -122,6 +122,15 @@ def test_a_workspace_limit_changes_no_result(core, tmp_path):
         (expected,) = evaluate(case.graph, case.calls[0])
         assert np.corrcoef(tight.outputs[0][0].ravel(), expected.ravel())[0, 1] > 0.999
         assert not tight.firmware.float_layers
+
+
+@INSTRUCTION_SETS
+def test_ties_of_a_mean_do_not_all_round_up(core, tmp_path):
+    make, quant = Maker(0), Quant(INT8, (0.25,), -3)
+    x = make.given(make.random.integers(-128, 128, (1, 6, 6, 9)).astype(INT8), quant)
+    graph = Graph((x,), (build.pool("average", x, {1: Sliding(2), 2: Sliding(2)}, quant=quant),))
+    (result,) = run_cases(tmp_path, [Case(graph, [[make.values[x]]])], core)
+    np.testing.assert_array_equal(result.outputs[0][0], make.value(graph.outputs[0]))
 
 
 def test_state_lasts_from_call_to_call(tmp_path):

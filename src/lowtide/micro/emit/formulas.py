@@ -93,6 +93,8 @@ class Site:
         result = []
         for first, *others in zip(*[self._term(term, seed) for term in total.terms] or [self.zeros], strict=True):
             value = sum(others, first + offset if offset else first)
+            if total.parity is not None:
+                value -= ((value >> total.fraction) ^ total.parity) & 1
             value = value >> total.fraction if total.fraction else value
             value = value.apply("smax", total.low) if clamps[0] else value
             result.append(value.apply("smin", total.high) if clamps[1] else value)

@@ -38,12 +38,16 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Sum(Expression):
-    """`(terms + offset) >> fraction`. It is limited to `low` and to `high` where `clamps` says so."""
+    """`(terms + offset) >> fraction`. It is limited to `low` and to `high` where `clamps` says so.
+
+    The offset holds half a step, so a tie rounds up. With a `parity`, it goes to the neighbour with that lowest bit.
+    """
 
     terms: tuple[Term, ...]
     offset: int = 0
     fraction: int = 0
     clamps: tuple[bool, bool] = (False, False)
+    parity: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ _TOLERANCES = {1: 0.3, 2: 2.0}  # the error allowed before a result of so many b
 _MOST_LISTED = 256  # values of an argument that get a table entry each
 _REACHES = (4.0, 8.0, 16.0, 32.0, math.inf)  # from zero, beyond which a function may be a straight line
 _MOST_BLENDED_BITS = 16
+_MOST_TIED_BITS = 6
 _SAMPLES = 8  # for each segment of a table, to measure its error
 
 
@@ -70,6 +71,15 @@ class Real:
 
     def __sub__(self, other: Real) -> Real:
         return self + other * -1
+
+
+def _tied_bits(x: Real, step: float) -> int:
+    """The few bits of fraction that hold `x / step` exactly, as in a mean of four. Many results are then ties."""
+    if any(factors.size > 1 for _, factors in x.terms):
+        return 0
+    parts = np.array([x.constant, *(factors.item() for _, factors in x.terms)]) / step
+    scaled = (np.ldexp(parts, bits) for bits in range(_MOST_TIED_BITS + 1))
+    return next((bits for bits, it in enumerate(scaled) if np.allclose(it, np.rint(it), rtol=1e-6, atol=0)), 0)
 
 
 class FixedPoint:
@@ -125,7 +135,9 @@ class FixedPoint:
         offset = x.constant / step + zero
         # A lone product rounds to whole steps by itself.
         is_lone = len(x.terms) <= 1 and abs(offset - round(offset)) < NEGLIGIBLE**2
-        for fraction in (*((0,) if is_lone else ()), *range(_MOST_FRACTION, -1, -1)):
+        tied = _tied_bits(x, step)
+        first_choice = (tied,) if tied else (0,) if is_lone else ()
+        for fraction in (*first_choice, *range(_MOST_FRACTION, -1, -1)):
             unit = math.ldexp(step, -fraction)
             fits = math.ldexp(x.magnitude / step + abs(zero) + 2, fraction) < _LIMIT * (1 - 1e-6)
             if fits and (found := self._terms(x, unit, math.ldexp(NEGLIGIBLE, fraction))):
@@ -144,7 +156,8 @@ class FixedPoint:
         whole = round(math.ldexp(offset, fraction)) + (1 << fraction >> 1)
         first, last = (int(min(max(end, low), high)) for end in (least, most))
         wrapped = (whole + 2**31) % 2**32 - 2**31
-        return Sum(first, last, tuple(terms), wrapped, fraction, (least < low, most > high)), error + x.error / step
+        clamps, parity = (least < low, most > high), zero & 1 if tied and fraction == tied else None
+        return Sum(first, last, tuple(terms), wrapped, fraction, clamps, parity), error + x.error / step
 
     def quantized(self, x: Real, quant: Quant, bounds: tuple[float, float]) -> Sum:
         """Clamped to real `bounds` too."""
