@@ -15,6 +15,7 @@ from lowtide.ir.evaluate import evaluate
 from lowtide.ir.graph import Origin, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Quant
 from lowtide.kernels.abi import Fault
+from lowtide.micro.link import assembly_of
 from lowtide.micro.machine.cores import Core
 
 M55, M4 = Core("cortex-m55"), Core("cortex-m4")
@@ -59,6 +60,7 @@ def assert_match(folder, cases, core):
         (Core("cortex-m4", has_hard_floats=False), range(160, 180)),
         (Core("cortex-m7"), range(180, 190)),
         (Core("cortex-m33"), range(190, 200)),
+        (Core("cortex-m85"), range(200, 211)),
     ],
     ids=str,
 )
@@ -96,8 +98,23 @@ def test_layers_at_their_limits(core, tmp_path):
     def normalized(make):  # the squares of sums, whose bound is far above their values
         return Node(ops.Normalize((1,), 1e-5), [deep(make)])
 
+    def guarded_division(make):
+        x = make.input(4, 9)
+        peaks = build.clamp(build.reduce("max", build.clamp(x, 1e3, quant=Quant(INT8, (1e6,))), [1]), 1e-3)
+        return build.binary("div", x, peaks)
+
     cases = []
-    for layer in (normalized, deep, long_filter, large_filter, only_padding, unsigned, large_mean, float_linear):
+    for layer in (
+        guarded_division,
+        normalized,
+        deep,
+        long_filter,
+        large_filter,
+        only_padding,
+        unsigned,
+        large_mean,
+        float_linear,
+    ):
         for dtype in (INT8, INT16):
             make = Maker(len(cases), dtype)
             cases.append(case_of(make, make.quantized(layer(make))))
@@ -131,6 +148,26 @@ def test_ties_of_a_mean_do_not_all_round_up(core, tmp_path):
     graph = Graph((x,), (build.pool("average", x, {1: Sliding(2), 2: Sliding(2)}, quant=quant),))
     (result,) = run_cases(tmp_path, [Case(graph, [[make.values[x]]])], core)
     np.testing.assert_array_equal(result.outputs[0][0], make.value(graph.outputs[0]))
+
+
+def test_the_default_workspace_is_within_the_live_activations():
+    make = Maker(0, INT8)
+    x = make.input(1, 3, 30, 20)
+    for _ in range(4):
+        x = make.quantized(make.conv(x, 24, 1, (Sliding(3, pad=(1, 1)),) * 2))
+    assert built(make.graph(x)).workspace_bytes <= 2 * x.type.nbytes < built(make.graph(x), 1 << 20).workspace_bytes
+
+
+@pytest.mark.parametrize("cpu", ["cortex-m4", "cortex-m7", "cortex-m33", "cortex-m55", "cortex-m85"])
+@pytest.mark.parametrize("has_hard_floats", [False, True])
+def test_no_optional_float_instruction_is_used(cpu, has_hard_floats):
+    """A core may lack doubles and Helium's floats, and with the soft ABI any float unit."""
+    make, core = Maker(0), Core(cpu, has_hard_floats)
+    x = make.given(np.ones(16, FLOAT32))
+    interface = Interface("net", {"net": Method(make.graph(build.binary("pow", x, build.unary("tanh", x))))})
+    assembly = assembly_of(firmware_object(interface, core).source, core)
+    assert not re.search(r"\.f64|\.f16|\.f32\tq", assembly)
+    assert (".f32" in assembly) == has_hard_floats
 
 
 def test_state_lasts_from_call_to_call(tmp_path):
@@ -184,8 +221,8 @@ def test_layers_in_floats_are_named():
 
 def test_a_refusal_names_the_layer_and_the_remedy():
     make = Maker(0)
-    x = make.given(np.ones((1, 2, 5), FLOAT32))
-    with originating(Origin("aten.conv1d.default", "stem")):
-        graph = make.graph(Node(ops.Conv((Sliding(1),)), [x, build.constant(np.ones((3, 2, 1)), FLOAT32)]))
-    with pytest.raises(UnsupportedError, match=r"conv1d.default in stem .* precision='int8'"):
+    x = make.given(np.ones((1, 2, 5, 5, 5), FLOAT32))
+    with originating(Origin("aten.conv3d.default", "stem")):
+        graph = make.graph(Node(ops.Conv((Sliding(1),) * 3), [x, build.constant(np.ones((3, 2, 1, 1, 1)), FLOAT32)]))
+    with pytest.raises(UnsupportedError, match=r"conv3d.default in stem .* two spatial axes: split it"):
         built(graph)

@@ -104,7 +104,8 @@ def run_cases(folder: Path, cases: Sequence[Case], core: Core) -> list[Result]:
     (folder / "main.c").write_text(_MAIN.replace("CASES", "\n".join(lines)))
     (folder / "inputs").write_bytes(b"".join(x.tobytes() for case in cases for call in case.calls for x in call))
     files = [folder / "main.c", *(folder / f"net{number}.o" for number in range(len(cases)))]
-    printed = iter(run_firmware(folder, files, core.cpu, "hard" if core.has_hard_floats else "soft").splitlines())
+    cpu = "cortex-m55" if core.cpu == "cortex-m85" else core.cpu  # QEMU has no M85, whose instructions are the same
+    printed = iter(run_firmware(folder, files, cpu, "hard" if core.has_hard_floats else "soft").splitlines())
     results = []
     with (folder / "outputs").open("rb") as file:
         for case, (firmware, nodes) in zip(cases, built, strict=True):

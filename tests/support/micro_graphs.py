@@ -121,6 +121,14 @@ def depthwise(make: Maker) -> Node:
     return make.epilogue(make.conv(make.image(channels), channels * make.pick(1, 1, 1, 2), channels))
 
 
+def float_convolution(make: Maker) -> Node:
+    groups = make.size(1, 3)
+    layer = make.conv(make.image(groups * make.size(1, 4)), groups * make.size(1, 3), groups)
+    x, weight, *bias = layer.inputs
+    weight = make.pick(build.cast(weight, FLOAT32), make.input(*weight.type.sizes))
+    return make.epilogue(Node(layer.op, [x, weight, *bias]))
+
+
 def linear(make: Maker) -> Node:
     x = make.input(*make.pick([1], [make.size(2, 9)], [2, 3]), make.pick(64, make.size(1, 70), make.size(300, 1500)))
     return make.epilogue(make.layer(ops.Linear(), x, make.size(1, 150), x.type.sizes[-1]))
@@ -185,6 +193,7 @@ def movement(make: Maker) -> Node:
 
 LAYERS: tuple[Callable[[Maker], Node], ...] = (
     convolution, convolution, depthwise, linear, matmul, pool, reduction, elementwise, normalization, movement,
+    float_convolution,
 )  # fmt: skip
 
 

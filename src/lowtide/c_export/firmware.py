@@ -40,7 +40,10 @@ class Firmware:
             f"Stack: {self.stack_bytes:,} bytes",
         ]
         if self.float_layers:
-            lines += ["These layers compute in floats:", *(f"  {layer}" for layer in self.float_layers[:_MOST_NAMED])]
+            lines += [
+                "These layers compute in floats (compiling with integer_only=True leaves fewer):",
+                *(f"  {layer}" for layer in self.float_layers[:_MOST_NAMED]),
+            ]
             lines += [f"  and {len(self.float_layers) - _MOST_NAMED} more"] * (len(self.float_layers) > _MOST_NAMED)
         return "\n".join(lines)
 

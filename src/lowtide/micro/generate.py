@@ -17,6 +17,7 @@ from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.code import WORD, Code
 from lowtide.micro.emit.cellwise import emit_copy, emit_extreme, emit_map, emit_matmul, emit_pool, emit_take
 from lowtide.micro.emit.depthwise import emit_depthwise
+from lowtide.micro.emit.float_filters import emit_float_filter
 from lowtide.micro.emit.kernel import Functions, Kernel
 from lowtide.micro.emit.products import emit_product
 from lowtide.micro.machine.dsp import Dsp
@@ -32,6 +33,7 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
     stages.Copy: emit_copy,
     stages.Depthwise: emit_depthwise,
     stages.Product: emit_product,
+    stages.FloatFilter: emit_float_filter,
     stages.Pool: emit_pool,
     stages.MatMul: emit_matmul,
     stages.Take: emit_take,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,6 +18,8 @@ from lowtide.micro.plan.rules import ShareOfOne
 
 STORED_STEPS = 2**23  # in the bound of a float tensor that is kept as integers. A sum of 256 of them still fits
 _ACTIVATIONS = ("sigmoid", "hardsigmoid", "tanh", "silu", "hardswish", "gelu", "leaky_relu", "abs", "neg")
+_ADDITIVE = ("add", "sub", "maximum", "minimum")
+_LEAST_KEPT_STEPS = 1024
 _MOST_BIAS = 2**29
 _SEGMENTS = {True: 256, False: 1024}  # of a blended table, for results of 8 bits and for finer ones
 
@@ -168,6 +170,14 @@ class _Lowering:
             return fixed.function(b, lambda x: evaluate(np.array(a.constant), x), node.quant)
         raise Inexact
 
+    def _numbers(self) -> Iterator[float]:
+        """Those that are added to values, or that bound them."""
+        for node in self.group.nodes:
+            if isinstance(node.op, ops.Clamp):
+                yield from (node.op.low, node.op.high)
+            elif isinstance(node.op, ops.Binary) and node.op.function in _ADDITIVE:
+                yield from (self.values[source].constant for source in node.inputs if not self.values[source].terms)
+
     def formula(self) -> tuple[IntegerFormula, Quant]:
         root = self.group.root
         if root.quant:
@@ -175,7 +185,8 @@ class _Lowering:
         else:
             quant = Quant(INT32, (self.values[root].magnitude / (STORED_STEPS - 1),))
             result, error = self.fixed.rounded(self.values[root], quant.scale, 0, -STORED_STEPS, STORED_STEPS)
-            if error > 2:  # it would be worse than the float32 that it stands for
+            # It must not be worse than the float32 that it stands for, nor lose an epsilon that guards a division.
+            if error > 2 or any(0 < abs(number) < quant.scale * _LEAST_KEPT_STEPS for number in self._numbers()):
                 raise Inexact
         return IntegerFormula(self.fixed.operands, self.start, result, self.fixed.tables), quant
 
@@ -207,7 +218,7 @@ def _keeps_scale(node: Node) -> bool:
         return node.op.function in _ACTIVATIONS
     if isinstance(node.op, ops.Binary) and node.op.function in ("mul", "div", "prelu"):
         return node.inputs[1].is_constant or (node.op.function == "mul" and node.inputs[0].is_constant)
-    return not isinstance(node.op, ops.Binary) or node.op.function in ("add", "sub", "maximum", "minimum")
+    return not isinstance(node.op, ops.Binary) or node.op.function in _ADDITIVE
 
 
 def plan_formula(group: Cellwise, sums: Sums | None, must_keep_type: bool) -> tuple[Formula, Quant | None]:

@@ -28,8 +28,6 @@ def _obstacle(node: Node) -> str | None:
         return f"there are no kernels for packed weights or 16-bit floats: {_QUANTIZE}"
     if not isinstance(op, _SUPPORTED) or (isinstance(op, ops.Reduce) and op.kind == "prod"):
         return f"there is no kernel for {op.name}: leave this step to the application, or express it with other layers"
-    if isinstance(op, ops.Conv) and not is_integer_layer(node):
-        return f"a convolution needs quantized activations and constant weights: {_QUANTIZE}, without keep_float for it"
     if isinstance(op, ops.Conv) and len(op.windows) > 2:
         return "a convolution has one or two spatial axes: split it into 2-d and 1-d ones"
     if isinstance(op, ops.Reduce) and node.type.real.dtype != FLOAT32:

@@ -31,7 +31,7 @@ from lowtide.micro.plan.layers import Layer, layer_sums, plan_layer, sum_shift
 from lowtide.micro.plan.limits import check_graph, is_integer_layer
 from lowtide.micro.plan.pools import plan_pool, pooled_windows
 from lowtide.micro.plan.rules import reduce_to_stages
-from lowtide.micro.plan.stages import PIXEL, ROW, Bins, Copy, Extreme, Map, MatMul, Plan, Read, Stage, Take
+from lowtide.micro.plan.stages import PIXEL, ROW, Bins, Copy, Extreme, FloatFilter, Map, MatMul, Plan, Read, Stage, Take
 
 # For each axis of a stage, the axes of its tensors that it runs over, outermost first.
 Axes = Sequence[Sequence[int]]
@@ -56,6 +56,11 @@ def _flat(axes: Axes) -> list[int]:
 
 def _along(view: View, axes: Axes) -> View | None:
     return view.transposed(_flat(axes)).reshaped([view.extent(group) for group in axes])
+
+
+def _image_axes(rank: int) -> Axes:
+    """Of a convolution's tensors. A signal is an image of one row."""
+    return [(0,), tuple(range(2, rank - 1)), (rank - 1,), (1,)]
 
 
 def _same_rows(view: View) -> Read:
@@ -180,7 +185,7 @@ class _Placer:
         assert weight.quant
         axes: Axes
         if isinstance(node.op, ops.Conv):
-            axes = [(0,), tuple(range(2, node.rank - 1)), (node.rank - 1,), (1,)]
+            axes = _image_axes(node.rank)
             *_, rows, pixels = (_POINT, *node.op.windows)
             groups = node.op.groups
             data = np.moveaxis(weight.data, 1, -1).reshape(len(weight.data), rows.size, pixels.size, -1)
@@ -195,6 +200,14 @@ class _Placer:
         layer = Layer(source, data, scales, added, (rows, pixels), groups)
         reads = [Read(source, Bins.of(rows, source.sizes[ROW]))]
         return _Core(node.op.name, axes, lambda flag: plan_layer(layer, self.isa, flag), layer_sums(layer), reads, True)
+
+    def _float_filter(self, node: Node, op: ops.Conv) -> _Core:
+        axes, (*_, rows, pixels) = _image_axes(node.rank), (_POINT, *op.windows)
+        source, taps = (self.along(self.view(it), axes) for it in node.inputs)
+        plan = FloatFilter(source, taps, (rows, pixels), op.groups)
+        return _Core(
+            op.name, axes, lambda _: plan, None, [Read(source, Bins.of(rows, source.sizes[ROW])), Read(taps)], True
+        )
 
     def _pool(self, node: Node) -> _Core:
         view, windows = self.view(node.inputs[0]), pooled_windows(node)
@@ -307,8 +320,12 @@ class _Placer:
             return
         if isinstance(seed.op, ops.Pool | ops.Reduce):
             self._stage(group, self._pool(seed))
+        elif is_integer_layer(seed):
+            self._stage(group, self._layer(seed))
         else:
-            self._stage(group, self._layer(seed) if is_integer_layer(seed) else self._matmul(seed))
+            self._stage(
+                group, self._float_filter(seed, seed.op) if isinstance(seed.op, ops.Conv) else self._matmul(seed)
+            )
 
     def _finish(self) -> None:
         for node, target in self.outputs:

@@ -113,9 +113,11 @@ def signed_layer_input(node: Node) -> Node | None:
 
 def separate_bias(node: Node) -> Node | None:
     """Only the integer layers have one."""
-    if not isinstance(node.op, ops.Linear) or len(node.inputs) < 3 or is_integer_layer(node):
+    if not isinstance(node.op, ops.Conv | ops.Linear) or len(node.inputs) < 3 or is_integer_layer(node):
         return None
-    return build.binary("add", Node(node.op, node.inputs[:2]), node.inputs[2], node.quant)
+    trailing = (1,) * len(node.op.windows) if isinstance(node.op, ops.Conv) else ()
+    bias = build.reshape(node.inputs[2], (*node.inputs[2].shape, *trailing))
+    return build.binary("add", Node(node.op, node.inputs[:2]), bias, node.quant)
 
 
 def pad_before_wide_depthwise(node: Node) -> Node | None:

@@ -88,6 +88,16 @@ class Product(Filter):
 
 
 @dataclass(frozen=True)
+class FloatFilter:
+    """A convolution of any tensors, in floats. `weights` are by output, row, pixel and channel."""
+
+    source: View
+    weights: View
+    windows: tuple[Sliding, Sliding]
+    groups: int
+
+
+@dataclass(frozen=True)
 class Bins:
     """For each output along an axis, the first cell that it reads and how many."""
 
@@ -140,7 +150,7 @@ class Extreme:
     kind: Literal["max", "min"]
 
 
-Plan: TypeAlias = Map | Copy | Depthwise | Product | Pool | MatMul | Take | Extreme
+Plan: TypeAlias = Map | Copy | Depthwise | Product | FloatFilter | Pool | MatMul | Take | Extreme
 
 
 @dataclass(frozen=True)
