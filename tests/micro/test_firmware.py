@@ -167,7 +167,7 @@ def test_no_optional_float_instruction_is_used(cpu, has_hard_floats):
     interface = Interface("net", {"net": Method(make.graph(build.binary("pow", x, build.unary("tanh", x))))})
     assembly = assembly_of(firmware_object(interface, core).source, core)
     assert not re.search(r"\.f64|\.f16|\.f32\tq", assembly)
-    assert (".f32" in assembly) == has_hard_floats
+    assert bool(re.search(r"\tv(?!mov)\S*\.f32", assembly)) == has_hard_floats  # Helium alone has the move
 
 
 def test_state_lasts_from_call_to_call(tmp_path):

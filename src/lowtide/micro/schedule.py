@@ -184,4 +184,11 @@ class _Planner:
 def schedule_stages(stages: Sequence[Stage], limit: int | None, reserved: int) -> Schedule:
     """Within `limit` with `reserved` bytes beside it, or else the smallest. The default is the live activations."""
     planner = _Planner(stages)
-    return planner.fitting((planner.live_activations() if limit is None else limit) - reserved) or planner.least()
+    aim = (planner.live_activations() if limit is None else limit) - reserved
+    if schedule := planner.fitting(aim):
+        return schedule
+    # The smallest must not depend on the aim, since a refusal quotes it.
+    smallest = _Planner([stage.lean() for stage in stages]).least()
+    aim = max(aim, smallest.size)
+    leaner = [stage.lean() if planner.peak(at, at + 1) > aim else stage for at, stage in enumerate(stages)]
+    return _Planner(leaner).fitting(aim) or smallest

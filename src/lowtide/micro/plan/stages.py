@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ from lowtide.micro.code import WORD
 from lowtide.micro.plan.formula import Formula
 
 BATCH, ROW, PIXEL, CHANNEL = range(4)
+_LEAN_CHANNELS = 32
 
 
 def byte_strides(view: View) -> list[int]:
@@ -177,6 +178,13 @@ class Stage:
     @property
     def rows(self) -> int:
         return self.target.sizes[ROW] if self.has_rows else 1
+
+    def lean(self) -> Stage:
+        """With the least scratch, and so more loops."""
+        if not isinstance(self.plan, Product):
+            return self
+        block = min(self.plan.tile[0], self.plan.block[0]), min(_LEAN_CHANNELS, self.plan.block[1])
+        return replace(self, plan=replace(self.plan, block=block))
 
     @property
     def scratch_bytes(self) -> int:
