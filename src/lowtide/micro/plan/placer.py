@@ -67,6 +67,24 @@ def _same_rows(view: View) -> Read:
     return Read(view, Bins.of(_POINT, view.sizes[ROW]))
 
 
+def _converts(node: Node) -> bool:
+    """Whether it is what quantizing or dequantizing is made of, with a gain for each channel."""
+    has_gains = node.op == ops.Binary("mul") and any(source.is_constant for source in node.inputs)
+    return has_gains or isinstance(node.op, ops.Cast | ops.Clamp)
+
+
+def _cut_after_integers(group: Group) -> tuple[Group, Group] | None:
+    """The nodes up to the last quantized one, and the rest, so that a float output leaves the first in integers."""
+    members = [node for node in (group.seed, *group.nodes) if node]
+    last = max((at for at, node in enumerate(members) if node.quant), default=None)
+    if last is None or group.root.quant:
+        return None
+    early, late = members[: last + 1], members[last + 1 :]
+    if any(source in early[:-1] for node in late for source in node.inputs):
+        return None
+    return Group(early[-1], group.seed, early[bool(group.seed) :]), Group(group.root, None, late)
+
+
 class _Placer:
     def __init__(self, graph: Graph, isa: Dsp) -> None:
         self.graph, self.isa, self.origin = graph, isa, Origin()
@@ -143,7 +161,7 @@ class _Placer:
             return False
         touched = [target] if group.seed else [target, *formula.operands]
         is_boundary = any(view.buffer.region >= Region.ARGUMENTS and view.dtype == FLOAT32 for view in touched)
-        only_converts = all(isinstance(node.op, ops.Cast | ops.Clamp) for node in group.nodes)
+        only_converts = all(map(_converts, group.nodes))
         return not (is_boundary and only_converts) and any(
             node.type.real.is_float for node in (group.root, *group.nodes)
         )
@@ -302,16 +320,10 @@ class _Placer:
                 self.stages.append(Stage("position", self.origin, Extreme(source, kind), target, reads=[Read(source)]))
 
     def _group(self, group: Group) -> None:
-        seed, root = group.seed, group.root
-        if (
-            isinstance(root.op, ops.Cast)
-            and not root.quant
-            and (last := root.inputs[0]).quant
-            and last not in self.views
-        ):
-            # Only the conversion of an output is left to floats.
-            self._group(Group(last, seed, group.nodes[:-1]))
-            self._group(Group(root, None, [root]))
+        seed = group.seed
+        if group.root in self.homes and (halves := _cut_after_integers(group)):
+            self._group(halves[0])
+            self._group(halves[1])
             return
         self.origin = next((node.origin for node in (seed, *group.nodes) if node and node.origin.operator), self.origin)
         if seed is None or isinstance(seed.op, ops.ArgReduce):
