@@ -53,11 +53,17 @@ def test_writing_to_an_input_leaves_the_example_alone():
     assert x.tolist() == [-1, 2]
 
 
-@pytest.mark.parametrize("write", ["x.as_strided((4,), (5,)).zero_()", "x.unfold(0, 2, 1)[0].zero_()"])
+@pytest.mark.parametrize("write", ["x.as_strided((3, 3), (1, 1)).zero_()", "x.unfold(0, 2, 1)[0].zero_()"])
 def test_a_write_that_cannot_be_followed_is_refused(write):
     model, inputs = Case("write", (f"x = x + 1; {write}; x",), (Data((4, 4)),)).build()
     with pytest.raises(UnsupportedError, match=r"aten.zero_.*clone\(\)"):
         graph_of(model, inputs)
+
+
+@pytest.mark.parametrize("view", ["as_strided((4,), (5,))", "unfold(0, 2, 2)[1]", "unfold(1, 1, 3)", "diagonal(1)"])
+def test_a_write_through_a_view_that_shows_each_cell_once(view):
+    model, inputs = Case("write", (f"x = x + 1; x.{view}.mul_(3); x",), (Data((4, 4)),)).build()
+    assert_graph_matches(graph_of(model, inputs), model, inputs)
 
 
 HIDDEN_VIEWS = [

@@ -86,10 +86,17 @@ def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> No
                 (axis,) = (axis for axis, size in enumerate(sizes) if size != whole.shape[axis])
                 value = _placed(whole, value, axis, starts[axis], strides[axis])
             case ops.Take(axis):
-                value = build.apply(ops.Put((axis,)), whole, value, step.inputs[1])
+                value = _put(whole, value, axis, step.inputs[1])
             case _:
                 raise UnsupportedError(_CANNOT_FOLLOW)
     return value
+
+
+def _put(whole: Node, part: Node, axis: int, places: Node) -> Node:
+    """A cell that a view shows twice would get two values, and the last need not be the one that was written."""
+    if not places.is_constant or len(np.unique(places.data)) < places.data.size:
+        raise UnsupportedError(_CANNOT_FOLLOW)
+    return build.apply(ops.Put((axis,)), whole, part, places)
 
 
 def _placed(whole: Node, part: Node, axis: int, start: Dim, step: int) -> Node:
