@@ -34,6 +34,8 @@ class Labels:
         for step in self._steps:
             if step not in passing:
                 axis = None if step in sparse else channels.axes.get(step, _usual_axis(step))
+                if step in ranked and isinstance(step.op, ops.Gather | ops.Take) and axis == step.op.axis:
+                    axis = None  # the places of a ranking are no channels
                 self._axes[step], self._firsts[step] = axis, sum(sizes)
                 sizes.append(1 if axis is None else static(step.shape[axis]))
         self.makers = np.repeat(np.arange(len(sizes)), sizes)  # for each label, which operation it is a channel of

@@ -14,7 +14,7 @@ def widen_sums_of_powers(graph: Graph) -> Graph:
     wide = {node for root in graph.operations if _is_root(root) for node in _powers_under(root, graph)}
 
     def rebuild(node: Node, inputs: list[Node]) -> Node:
-        if node in wide and node.quant:
+        if node in wide and node.quant and node.dtype == INT8:
             return Node(node.op, inputs, _in_16_bits(node.quant))
         return node.with_inputs(inputs)
 
@@ -36,7 +36,7 @@ def _is_root(node: Node) -> bool:
 def _powers_under(root: Node, graph: Graph) -> list[Node]:
     """The chain back to a power, if only the root needs it and all of it can run in 16 bits."""
     chain, (node,) = [], _variables(root)
-    while node.quant and node.dtype == INT8 and len(graph.users[node]) == 1 and node not in graph.outputs:
+    while node.quant and len(graph.users[node]) == 1 and node not in graph.outputs:
         chain.append(node)
         variables = _variables(node)
         if len(set(variables)) != 1 or not isinstance(node.op, ops.Pool | ops.Reduce | ops.Reshape | ops.Elementwise):
