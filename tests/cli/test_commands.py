@@ -218,7 +218,8 @@ def test_bench(command):
 
 def test_targets(command):
     assert [line.split()[0] for line in command("targets").text.splitlines()[1:]] == list(TARGETS)
-    assert json.loads(command("targets", "--json").text)["cpu"]["precisions"] == ["float", "int8", "a16w8"]
+    precisions = json.loads(command("targets", "--json").text)["cpu"]["precisions"]
+    assert precisions == ["float", "int8", "a16w8", "bfloat16", "w8", "w4"]
 
 
 def test_bench_profile_gives_each_kernel_its_share(command):

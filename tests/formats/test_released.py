@@ -25,7 +25,7 @@ def saved_call(file, model):
 
 @cache
 def cpu_graphs():
-    return [decode_graph(read_cpu_method(file).payload) for file in FILES if file.name.startswith("cpu")]
+    return [decode_graph(read_cpu_method(file.read_bytes()).payload) for file in FILES if file.name.startswith("cpu")]
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

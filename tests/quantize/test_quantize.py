@@ -7,6 +7,7 @@ from support.random_graphs import random_graph
 from torch import nn
 
 import lowtide
+from lowtide import compiler
 from lowtide.errors import CalibrationError
 from lowtide.frontend.foreign import torch_runner
 from lowtide.frontend.simulation import Simulation
@@ -14,6 +15,7 @@ from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.types import FLOAT32, INT8, INT16
 from lowtide.quantize import Constraints, Quantization, Scheme, quantize
+from lowtide.targets import get_target
 from lowtide.verification.compare import signal_to_noise
 
 NPU = Constraints(integer_only=True)
@@ -160,7 +162,7 @@ def test_a_product_gives_floats_to_a_float_reader_where_the_target_can():
 
 def test_the_steps_of_a_recurrent_network_share_their_weights():
     model, inputs = nn.LSTM(8, 8), (torch.randn(12, 2, 8),)
-    graph = quantized(model, [inputs])
+    graph = compiler.quantize_model(graph_of(model.eval(), inputs), get_target("cpu", "int8"), "int8", [inputs])[0]
     assert len({node.inputs[1] for node in graph.operations if node.op == ops.Linear()}) == 2
     assert quality(graph, model, inputs) > 25
 

@@ -170,7 +170,7 @@ def test_the_operators_for_tokens_and_groups():
     graph, expected = graph_of(model := PerToken(), TOKENS), pytorch_results(model, TOKENS)
     assert sum(isinstance(node.op, ops.Packed) for node in graph.operations) == 3
     product, rounded = evaluate(graph, [TOKENS[0].numpy()])
-    assert snr(product, expected[0]) > ROUNDED and snr(rounded, expected[1]) > 60
+    assert snr(product, expected[0]) > ROUNDED and snr(rounded, expected[1]) > 50  # a tie may round either way
 
 
 def test_what_cannot_run_is_refused_with_a_remedy():

@@ -36,6 +36,7 @@ def moderate(x):
 ONE_OPERAND = {
     **functions_of("sigmoid tanh silu hardsigmoid softplus mish exp expm1 log log1p sqrt rsqrt erf sin cos floor ceil"),
     **functions_of("round trunc leaky_relu elu abs neg sign relu relu6 selu logsigmoid softsign reciprocal"),
+    **functions_of("acos asin atan acosh asinh atanh"),
     "hardswish": lambda x: F.hardswish(moderate(x)),
     "gelu": lambda x: F.gelu(moderate(x)),
     "gelu_tanh": lambda x: F.gelu(moderate(x), approximate="tanh"),
@@ -50,7 +51,7 @@ ONE_OPERAND = {
     "to bfloat16": lambda x: x.bfloat16(),
 }
 TWO_OPERANDS = {
-    **functions_of("add sub mul div pow maximum minimum eq ne lt le gt ge"),
+    **functions_of("add sub mul div pow atan2 maximum minimum eq ne lt le gt ge"),
     **{name: lambda a, b, f=f: f(a.clamp(-6e4, 6e4), b) for name, f in functions_of("remainder fmod").items()},
     "floor_div": lambda a, b: a.clamp(-6e4, 6e4) // b,
     "trunc_div": lambda a, b: torch.div(moderate(a), b.clamp(-1e4, 1e4), rounding_mode="trunc"),
@@ -128,7 +129,7 @@ def elementwise(dtype):
 
 
 def test_the_sweep_has_every_function_of_floats():
-    swept = {*ONE_OPERAND, *TWO_OPERANDS, "not", "and", "or", "xor"}
+    swept = {*ONE_OPERAND, *TWO_OPERANDS, "not", "and", "or", "xor", "left_shift", "right_shift"}
     assert {*UNARY, *PARAMETRIC_UNARY, *BINARY} <= swept
 
 

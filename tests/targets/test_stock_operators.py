@@ -138,10 +138,18 @@ def test_an_unsupported_operator_in_the_middle_makes_two_partitions(target, prec
     assert fallback["module"] == "middle" and "stock.py:" in fallback["source"]
 
 
+@torch.library.custom_op("stock_tests::homemade", mutates_args=())
+def homemade(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+homemade.register_fake(lambda x: torch.empty_like(x))
+
+
 @pytest.mark.parametrize("target", ["cpu", *TARGETS])
 def test_operators_that_run_nowhere_are_refused_together(target):
-    model = Interrupted(lambda y: y.lgamma() + y.digamma()).eval()
-    with pytest.raises(UnsupportedError, match=r"(?s)lgamma\S* in middle at stock.py:\d+.*digamma"):
+    model = Interrupted(lambda y: torch.special.airy_ai(y) + homemade(y)).eval()
+    with pytest.raises(UnsupportedError, match=r"(?s)airy_ai\S* in middle at stock.py:\d+.*homemade"):
         lowtide.compile(model, (torch.randn(1, 3, 8, 8),), target)
 
 

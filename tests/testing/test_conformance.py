@@ -22,7 +22,7 @@ IMPURE = Case("impure", ("x * (1 if torch.compiler.is_exporting() else 2)",), (D
         (Trial(PADDED, CPU), "delegated"),
         (Trial(PADDED, XNNPACK), "rewritten"),
         (Trial(PADDED, XNNPACK, rewrites=False), "fallback"),
-        (Trial(Case("zeta", ("torch.special.zeta(x, x)",), (Data((3,)),)), CPU), "refused"),
+        (Trial(Case("airy", ("torch.special.airy_ai(x)",), (Data((3,)),)), CPU), "refused"),
         (Trial(IMPURE, CPU), "wrong"),
     ],
 )
