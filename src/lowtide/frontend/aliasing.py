@@ -94,7 +94,9 @@ def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> No
 
 def _put(whole: Node, part: Node, axis: int, places: Node) -> Node:
     """A cell that a view shows twice would get two values, and the last need not be the one that was written."""
-    if not places.is_constant or len(np.unique(places.data)) < places.data.size:
+    # Computed places are a run of cells, or with more axes the windows of `unfold` or `as_strided`.
+    may_repeat = len(np.unique(places.data)) < places.data.size if places.is_constant else places.rank > 1
+    if may_repeat:
         raise UnsupportedError(_CANNOT_FOLLOW)
     return build.apply(ops.Put((axis,)), whole, part, places)
 
