@@ -2,7 +2,8 @@
 
     python benchmarks/cortex_m.py [NETWORK ...] [--cpu cortex-m55] [--workspace-limit BYTES] [--cmsis-nn CHECKOUT]
 
-Counts are exact, and the same on any host. They are not cycles: QEMU models neither the pipeline nor wait states.
+Counts are within 40 instructions, and the same on any host. They are not cycles: QEMU models neither the pipeline nor
+wait states.
 """
 
 from __future__ import annotations

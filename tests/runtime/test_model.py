@@ -151,7 +151,7 @@ def test_a_failed_save_leaves_the_earlier_file_whole(killed, tmp_path):
     (path := tmp_path / "model.pte").write_bytes(b"earlier")
     code = f"""
 import resource, signal, sys, lowtide
-from lowtide.runtime.model import read_file
+from lowtide.runtime.reading import read_file
 program = lowtide.Program(read_file(sys.argv[1]))
 signal.signal(signal.SIGXFSZ, signal.{"SIG_DFL" if killed else "SIG_IGN"})
 resource.setrlimit({resource.RLIMIT_CORE}, (0, 0))

@@ -11,7 +11,6 @@ import numpy as np
 from lowtide.errors import LowtideError
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.signature import DEFAULT_METHOD
-from lowtide.kernels.place.state import results_of
 
 _LONGEST_LABEL = 60
 
@@ -37,7 +36,7 @@ class Method:
 
     @property
     def outputs(self) -> list[tuple[str, Node]]:
-        nodes = results_of(self.graph)
+        nodes = self.graph.results
         return list(zip(self.output_names or ["output"] * len(nodes), nodes, strict=True))
 
 

@@ -11,7 +11,7 @@ from lowtide.kernels.abi import BUFFER_ALIGNMENT, Fault
 from lowtide.kernels.emit import formats
 from lowtide.kernels.link import compile_object
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.ssa.builder import FunctionBuilder, module_text
+from lowtide.kernels.ssa.builder import FunctionBuilder, byte_array, module_text
 from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.link import link
 from lowtide.micro.machine.cores import Core
@@ -20,8 +20,7 @@ _SCRATCH = BUFFER_ALIGNMENT  # after the status. The driver needs 16 bytes, and 
 
 
 def _constant(symbol: str, content: bytes | memoryview) -> str:
-    escaped = "\\" + bytes(content).hex("\\") if len(content) else ""
-    return f'@{symbol} = internal constant [{len(content)} x i8] c"{escaped}", align {BUFFER_ALIGNMENT}'
+    return f"@{symbol} = internal constant {byte_array(content)}, align {BUFFER_ALIGNMENT}"
 
 
 def _pass(code: FunctionBuilder, passage: Passage, array: SsaValue, scratch: SsaValue, *, is_input: bool) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 
 from lowtide.kernels.machine.capabilities import ARM_CAPABILITIES, EAX, OSXSAVE, X86_CAPABILITIES, CpuidBit
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.ssa.builder import FunctionBuilder
+from lowtide.kernels.ssa.builder import FunctionBuilder, byte_array
 from lowtide.kernels.ssa.values import SsaValue
 
 # A workspace remembers the choice as this plus the variant's number, since asking the processor can take microseconds.
@@ -23,8 +23,8 @@ _XCR0 = bytes.fromhex("31c9 0f01d0 c3")  # ecx = 0; xgetbv; return eax
 
 
 def _machine_code(code: FunctionBuilder, name: str, content: bytes, *arguments: SsaValue) -> SsaValue:
-    types, text = ", ".join(it.type for it in arguments), "".join(f"\\{byte:02x}" for byte in content)
-    head = f'x86_64_sysvcc i32 @{name}({types}) naked noinline nounwind prologue [{len(content)} x i8] c"{text}"'
+    types = ", ".join(it.type for it in arguments)
+    head = f"x86_64_sysvcc i32 @{name}({types}) naked noinline nounwind prologue {byte_array(content)}"
     code.declarations.add(f"define internal {head} {{ unreachable }}")
     return code.effect("i32", 0, f"call x86_64_sysvcc i32 @{name}({', '.join(map(str, arguments))})")
 

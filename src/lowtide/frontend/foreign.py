@@ -11,7 +11,7 @@ import torch
 
 from lowtide.frontend.tensors import TORCH_DTYPES, to_numpy, to_torch
 from lowtide.ir import Graph, Node, ops
-from lowtide.ir.control import with_bodies
+from lowtide.ir.control import throughout
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import specialize, transform
 from lowtide.ir.sections import has_sections, in_sections
@@ -46,7 +46,7 @@ def _evaluable_graph(graph: Graph) -> Graph:
     def rebuild(node: Node, inputs: list[Node]) -> Node:
         return Node(evaluable(node.op), inputs) if isinstance(node.op, ops.Foreign) else node.with_inputs(inputs)
 
-    return transform(with_bodies(graph, _evaluable_graph), rebuild)
+    return throughout(graph, lambda part: transform(part, rebuild))
 
 
 def torch_runner(graph: Graph) -> Callable[..., list[np.ndarray]]:

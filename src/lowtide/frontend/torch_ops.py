@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lowtide.ir import Sliding, Window, ops
+from lowtide.ir.ops.base import checked_indices
 from lowtide.ir.ops.products import ROW_STEPS
 
 _SAME_NAME = (
@@ -97,12 +98,12 @@ def _moved(op: ops.Movement, x: Tensor, operands: Sequence[Any]) -> Tensor | Non
         case ops.Broadcast():
             return x.expand(fields.shape)
         case ops.Take(axis):
-            return x.index_select(axis, _copied(op.checked(operands[1], x.shape[axis])))
+            return x.index_select(axis, _copied(checked_indices(operands[1], x.shape[axis])))
         case ops.Gather(axis):
-            return x.gather(axis, _copied(op.checked(operands[1], x.shape[axis])).long())
+            return x.gather(axis, _copied(checked_indices(operands[1], x.shape[axis])).long())
         case ops.Scatter(axis):
             zeros = x.new_zeros(ops.replaced(x.shape, axis, fields.size))
-            return zeros.scatter(axis, _copied(op.checked(operands[1], fields.size)).long(), x)
+            return zeros.scatter(axis, _copied(checked_indices(operands[1], fields.size)).long(), x)
     return None
 
 

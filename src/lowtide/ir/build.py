@@ -200,3 +200,7 @@ def reduce(
     if not longer:
         return quantize(x, quant)
     return apply(ops.Reduce(kind, longer), x, quant=quant)
+
+
+def as_type_of(node: Node, value: Node) -> Node:
+    return quantize(value, node.quant) if node.quant else cast(value, node.dtype)

@@ -211,6 +211,11 @@ def with_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     return transform(graph, rebuild) if bodies_of(graph) else graph
 
 
+def throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """The change, made in the bodies of loops and branches and then in the graph."""
+    return change(with_bodies(graph, lambda body: throughout(body, change)))
+
+
 def bodies_of(graph: Graph) -> list[Graph]:
     return list({body: None for node in graph.operations for body in _bodies(node.op)})
 

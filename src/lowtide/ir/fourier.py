@@ -31,7 +31,7 @@ def fourier_as_products(node: Node) -> Node | None:
         is_mirrored = 2 * np.arange(length // 2 + 1) % length != 0
         x = build.binary("mul", x, build.constant([1 + is_mirrored, -2 * is_mirrored], x.dtype))
     result = build.reshape(_transform(x, length, *map(static, node.shape[-2:])), node.shape)
-    return build.quantize(result, node.quant) if node.quant else build.cast(result, node.dtype)
+    return build.as_type_of(node, result)
 
 
 def _roots(powers: np.ndarray, length: int) -> np.ndarray:

@@ -139,6 +139,11 @@ class Graph:
     state_pairs: int = 0
 
     @property
+    def results(self) -> tuple[Node, ...]:
+        """The outputs that are not state."""
+        return self.outputs[: len(self.outputs) - self.state_pairs]
+
+    @property
     def state(self) -> list[tuple[Node, Node]]:
         """Each input that is updated, with its next value."""
         return [(self.inputs[at], self.outputs[at]) for at in range(-self.state_pairs, 0)]

@@ -86,7 +86,7 @@ class Generator:
 
         arguments = listed(inputs, len(graph.inputs) - len(state_offsets))
         arguments += [code.at(workspace, offset) for offset in state_offsets]
-        arguments += listed(outputs, len(graph.outputs) - graph.state_pairs)
+        arguments += listed(outputs, len(graph.results))
 
         def start(buffer: Buffer) -> SsaValue:
             if buffer.content:

@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from lowtide.forking import delaying_fork
+from lowtide.kernels.ssa.builder import byte_array
 from lowtide.micro.code import WORD
 from lowtide.micro.generate import WEIGHTS
 from lowtide.micro.machine.cores import Core
@@ -62,8 +63,7 @@ def assembly_of(source: str, core: Core) -> str:
 
 
 def link(source: str, weights: bytes, core: Core) -> Linked:
-    escaped = "\\" + weights.hex("\\")
-    constants = f'@{WEIGHTS} = internal constant [{len(weights)} x i8] c"{escaped}", align {WORD}'
+    constants = f"@{WEIGHTS} = internal constant {byte_array(weights)}, align {WORD}"
     content = _compiled(f"{constants}\n{source}", core, as_text=False)
     assert isinstance(content, bytes)
     code_bytes = sum(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from lowtide.ir import Graph
-from lowtide.ir.control import unrolled, with_bodies
+from lowtide.ir.control import throughout, unrolled
 from lowtide.passes.simplify import simplify
 
 
 def simplify_throughout(graph: Graph) -> Graph:
-    return simplify(with_bodies(graph, simplify_throughout))
+    return throughout(graph, simplify)
 
 
 def without_scans(graph: Graph) -> Graph:

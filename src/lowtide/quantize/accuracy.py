@@ -135,7 +135,7 @@ class Judgement:
 
     def __init__(self, graph: Graph, labels: Sequence[Labels] | None = None) -> None:
         self.graph = graph
-        self.tallies = list(map(Tally, labels or label(graph, graph.outputs, Channels(graph))))
+        self.tallies = list(map(Tally, label(graph, graph.outputs, Channels(graph)) if labels is None else labels))
         self._noises: np.ndarray | None = None
 
     def add(self, inputs: Sequence[np.ndarray], actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.errors import CalibrationError
 from lowtide.ir import Graph, Node, Quant, build, ops, originating
+from lowtide.ir.ops.products import row_steps
 from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.quantize.blame import Rounding
 from lowtide.quantize.channels import Channels
@@ -17,7 +18,6 @@ from lowtide.quantize.layers import Parameters
 from lowtide.quantize.ranges import Range, possible_range
 from lowtide.quantize.roles import PRODUCTS, function_of, is_layer, is_tap, real_operands, variables
 from lowtide.quantize.scales import is_join, quant_for
-from lowtide.quantize.sensitivity import row_steps
 from lowtide.quantize.ties import takes_up_gains
 
 

@@ -6,10 +6,9 @@ that leads up to the layers that come before any such size. The selection that f
 
 from __future__ import annotations
 
-from lowtide.ir import Graph, Node, ops, topological
+from lowtide.ir import Graph, Node, topological
 from lowtide.ir.rewrite import symbols_in, transform
-
-_LAYERS = ops.Conv | ops.Linear | ops.MatMul
+from lowtide.quantize.roles import PRODUCTS
 
 
 def head_of(graph: Graph) -> Graph:
@@ -18,7 +17,7 @@ def head_of(graph: Graph) -> Graph:
     for node in graph.operations:
         if not (late.isdisjoint(node.inputs) and given.issuperset(symbols_in((node.op, node.shape)))):
             late.add(node)
-    early = set(topological(node for node in graph.operations if isinstance(node.op, _LAYERS) and node not in late))
+    early = set(topological(node for node in graph.operations if isinstance(node.op, PRODUCTS) and node not in late))
     ends = (node for node in graph.operations if node in early and not early.issuperset(graph.users[node]))
     return Graph(graph.inputs, tuple(ends))
 

@@ -14,7 +14,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from lowtide.ir import Node
-from lowtide.ir.ops.products import ROW_STEPS
+from lowtide.ir.ops.products import row_steps
 from lowtide.ir.sizes import sizes_of
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.calibrate import Statistics
@@ -31,12 +31,6 @@ class Sensitivity:
     mean: dict[Node, np.ndarray]
     rows: dict[Node, float]  # the outputs' noise from errors of a step in each row that is rounded as it comes
     constants: dict[Node, float]  # the outputs' noise from the errors that were given for them
-
-
-def row_steps(values: np.ndarray) -> np.ndarray:
-    """Of rows that are rounded over their own ranges."""
-    spans = values.max(-1, keepdims=True, initial=0) - values.min(-1, keepdims=True, initial=0)
-    return np.asarray(np.maximum(spans / ROW_STEPS, np.finfo(FLOAT32).tiny))
 
 
 def measure_sensitivity(

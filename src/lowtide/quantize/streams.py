@@ -12,8 +12,7 @@ from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.rewrite import transform
 from lowtide.ir.sections import Function
 from lowtide.ir.signature import Signature
-from lowtide.ir.sizes import sizes_of
-from lowtide.quantize.accuracy import Tally, decibels
+from lowtide.quantize.accuracy import Judgement, decibels
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.options import Quantization
 from lowtide.quantize.parts import label
@@ -65,14 +64,13 @@ class StreamCalibration:
         names = self._signature.output_names
         plain = with_own_types(quantized, self._graph, options, inputs=0, outputs=0)
         ours, theirs = (self._stream(graph, dict(self._start)) for graph in (plain, self._graph))
-        tallies = list(map(Tally, label(self._graph, self._graph.outputs[: len(names)], Channels(self._graph))))
+        judgement = Judgement(self._graph, label(self._graph, self._graph.outputs[: len(names)], Channels(self._graph)))
+        tallies = judgement.tallies
         for inputs in self._first_calls if tallies else ():
-            sizes = sizes_of(self._graph, theirs.arguments(inputs))
-            for tally, actual, expected in zip(tallies, ours(*inputs), theirs(*inputs), strict=True):
-                tally.add(expected, sizes, actual)
+            judgement.add(theirs.arguments(inputs), ours(*inputs), theirs(*inputs))
             if sum(tally.count.sum() for tally in tallies) > _MOST_JUDGED:
                 break
-        running = (decibels(max(tally.parts()).noise) for tally in tallies)
+        running = (decibels(part.noise) for part in judgement.worst_parts())
         snr = list(map(min, running, accuracy.snr))
         problem = accuracy.problem
         if not problem and snr and options.min_snr is not None and min(snr) < options.min_snr:

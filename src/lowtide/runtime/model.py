@@ -19,8 +19,6 @@ from lowtide.runtime.inputs import checked_inputs
 from lowtide.runtime.methods import Method, read_methods
 from lowtide.runtime.reading import Source, read_file
 
-__all__ = ["Model", "Source", "chosen", "load", "read_file", "read_report"]
-
 
 class Model:
     """Call it as the PyTorch model is called, with NumPy arrays or torch tensors. It returns new NumPy arrays."""

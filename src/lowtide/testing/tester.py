@@ -16,7 +16,8 @@ from lowtide.errors import HarnessError
 from lowtide.frontend import import_program
 from lowtide.program import Program
 from lowtide.quantize import Quantization
-from lowtide.runtime.model import Model, read_file
+from lowtide.runtime.model import Model
+from lowtide.runtime.reading import read_file
 from lowtide.targets import FLOAT_PRECISIONS, get_target
 from lowtide.targets.placement import place
 from lowtide.testing import operators

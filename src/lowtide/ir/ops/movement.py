@@ -141,8 +141,6 @@ class Indexed(Movement):
         self.require_axes([self.axis], x)
         self.require(indices.dtype in (INT32, INT64) and indices.rank == rank, "{} cannot index {}", indices, x)
 
-    checked = staticmethod(checked_indices)
-
     def permuted(self, order: Order) -> Op:
         return replace(self, axis=order.index(self.axis))
 
@@ -156,7 +154,7 @@ class Take(Indexed, name="take"):
         return x.with_shape(replaced(x.shape, self.axis, indices.shape[0]))
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        return x.take(self.checked(indices, x.shape[self.axis]), self.axis)
+        return x.take(checked_indices(indices, x.shape[self.axis]), self.axis)
 
 
 @dataclass(frozen=True)
@@ -170,7 +168,7 @@ class Gather(Indexed, name="gather"):
         return x.with_shape(indices.shape)
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(x, self.checked(indices, x.shape[self.axis]), self.axis)
+        return np.take_along_axis(x, checked_indices(indices, x.shape[self.axis]), self.axis)
 
 
 @dataclass(frozen=True)
@@ -186,5 +184,5 @@ class Scatter(Indexed, name="scatter"):
 
     def evaluate(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         result = np.zeros(replaced(x.shape, self.axis, static(self.size)), x.dtype)
-        np.put_along_axis(result, self.checked(indices, static(self.size)), x, self.axis)
+        np.put_along_axis(result, checked_indices(indices, static(self.size)), x, self.axis)
         return result

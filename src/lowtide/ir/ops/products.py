@@ -21,6 +21,12 @@ def channels_last_order(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
+def row_steps(values: np.ndarray) -> np.ndarray:
+    """Of rows that are rounded over their own ranges."""
+    spans = values.max(-1, keepdims=True, initial=0) - values.min(-1, keepdims=True, initial=0)
+    return np.asarray(np.maximum(spans / ROW_STEPS, np.finfo(values.dtype).tiny))
+
+
 def _require_operands(op: Op, x: TensorType, weight: TensorType, bias: TensorType | None) -> None:
     """A float32 `x` may have a bfloat16 weight. It may then be rounded to bfloat16 too; the sums stay in float32."""
     is_mixed = (x.dtype, weight.dtype) == (FLOAT32, BFLOAT16)
@@ -105,8 +111,7 @@ class Linear(Op, name="linear"):
 
     def evaluate(self, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
         if self.rounds_rows:
-            low = x.min(-1, keepdims=True, initial=0)
-            step = np.maximum((x.max(-1, keepdims=True, initial=0) - low) / ROW_STEPS, np.finfo(x.dtype).tiny)
+            step = row_steps(x)
             x = np.rint(x / step) * step
         return x @ weight.T if bias is None else x @ weight.T + bias
 

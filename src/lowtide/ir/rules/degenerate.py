@@ -9,10 +9,6 @@ from lowtide.ir.control import Control
 from lowtide.ir.evaluate import evaluate_node
 
 
-def as_type_of(node: Node, value: Node) -> Node:
-    return build.quantize(value, node.quant) if node.quant else build.cast(value, node.dtype)
-
-
 def fold_without_data(node: Node) -> Node | None:
     """Nothing that is read at run time decides the result."""
     if isinstance(node.op, ops.Iota):
@@ -22,7 +18,7 @@ def fold_without_data(node: Node) -> Node | None:
     if node.is_constant or not has_empty_input or isinstance(node.op, ops.Concat | Control) or 0 in node.shape:
         return None
     if isinstance(node.op, ops.Put):
-        return as_type_of(node, node.inputs[0])
+        return build.as_type_of(node, node.inputs[0])
     inputs = [
         source.data if source.is_constant else np.zeros(source.type.sizes, source.dtype) for source in node.inputs
     ]
@@ -33,5 +29,5 @@ def pool_without_windows(node: Node) -> Node | None:
     if isinstance(node.op, ops.PoolIndices) and not node.op.axes:
         return build.broadcast(build.constant(np.zeros((1,) * node.rank), node.dtype), node.shape)
     if isinstance(node.op, ops.Pool) and not node.op.axes:
-        return as_type_of(node, build.binary("div", node.inputs[0], node.op.divisor or 1))
+        return build.as_type_of(node, build.binary("div", node.inputs[0], node.op.divisor or 1))
     return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from lowtide.ir import Node, Sampling, build, ops
 from lowtide.ir.dims import Dim, upper_bound
-from lowtide.ir.rules.degenerate import as_type_of
 from lowtide.ir.types import FLOAT32, INT32
 
 
@@ -59,4 +58,4 @@ def resize_by_lookups(node: Node) -> Node | None:
             build.binary("mul", build.cast(it, FLOAT32), share) for it, share in zip((near, far), shares, strict=True)
         ]
         x = build.binary("add", parts[0], parts[1])
-    return as_type_of(node, x)
+    return build.as_type_of(node, x)

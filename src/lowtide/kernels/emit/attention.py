@@ -19,7 +19,7 @@ from lowtide.kernels.machine.model import CACHE_LINE
 from lowtide.kernels.place.attention import BATCHES, HEADS, ROWS, TERMS
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.attention import QUERY_VECTORS, AttentionPlan
-from lowtide.kernels.ssa.lanes import fold_lanes, transpose
+from lowtide.kernels.ssa.lanes import fold_lanes, greater, transpose
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _CHUNK = 96  # keys whose scores are on the stack at once: whole tiles and whole vectors
@@ -28,11 +28,6 @@ _LONE_CHUNK = 48  # keys that stay in the nearest cache, with their values, for 
 _LONE_QUERIES = 8  # that go through the chunks together
 _LONE_VECTORS = 8  # of a lone query's result, that are summed at once
 _LONE_SHARE = 4  # if one in so many lanes or fewer would be filled, the queries go one by one
-
-
-def _larger(a: SsaValue, b: SsaValue) -> SsaValue:
-    """NaN may be lost here, since its exponential is NaN."""
-    return (a > b).select(a, b)
 
 
 def _chunks(
@@ -96,7 +91,8 @@ class _Head:
         kernel, count = self.kernel, len(state) // 2
         peaks = state[:count]
         for line in kernel.loop(0, lines, 1, peaks, entered=True):
-            peaks[:] = [_larger(self.scores[line, vector], peak) for vector, peak in enumerate(peaks)]
+            # A NaN may be lost here, since its exponential is NaN.
+            peaks[:] = [greater(self.scores[line, vector], peak) for vector, peak in enumerate(peaks)]
         peaks = list(map(across, peaks))
         factors = [exp_saturating(old - new) for old, new in zip(state, peaks, strict=False)]
         totals = [total * factor for total, factor in zip(state[count:], factors, strict=True)]
@@ -200,7 +196,7 @@ class _Head:
         """Add a chunk of keys to the sums in one query's `slot`."""
         lanes = self.kernel.lanes
         self._score_alone(row, start, keys)
-        (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], _larger))
+        (factor,) = self._soften(state, (keys + (lanes - 1)) // lanes, lambda peak: fold_lanes([peak], greater))
         self._add_alone(factor, slot, start, keys)
 
     def lone_sum(self, slot: Index, term: Index) -> tuple[Index, Index]:
@@ -229,10 +225,7 @@ class _Head:
                 for lane, key in enumerate(chosen):
                     biases = biases.with_lane(lane, kernel.read(self._pointer(plan.mask, row, key), "float"))
                 scores += biases
-            exists = kernel.vector(range(lanes), "i32") < kernel.integer(keys - first).convert("trunc", "i32").splat(
-                lanes
-            )
-            self.scores[first // lanes, 0] = exists.select(scores, -math.inf)
+            self.scores[first // lanes, 0] = kernel.mask(keys - first).select(scores, -math.inf)
 
     def _add_alone(self, factor: SsaValue, slot: Index, start: Index, keys: Index) -> None:
         kernel, lanes = self.kernel, self.kernel.lanes

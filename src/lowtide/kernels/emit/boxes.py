@@ -16,6 +16,7 @@ from lowtide.kernels.emit.rooms import room_of
 from lowtide.kernels.emit.walks import sites
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.boxes import RoiAlignPlan, SuppressPlan
+from lowtide.kernels.ssa.lanes import greater, lesser
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 
@@ -25,17 +26,9 @@ def _cell(kernel: Kernel, view: View, *indices: Index) -> SsaValue:
     return kernel.get(view, VectorSite(position, None, kernel.lanes))
 
 
-def _larger(a: SsaValue, b: SsaValue | float) -> SsaValue:
-    return (a > b).select(a, b)
-
-
-def _smaller(a: SsaValue, b: SsaValue) -> SsaValue:
-    return (a < b).select(a, b)
-
-
 def _overlap(a: list[SsaValue], b: list[SsaValue]) -> SsaValue:
     """Intersection over union, rounded at the same steps as in torchvision."""
-    width, height = (_larger(_smaller(a[at + 2], b[at + 2]) - _larger(a[at], b[at]), 0) for at in (0, 1))
+    width, height = (greater(lesser(a[at + 2], b[at + 2]) - greater(a[at], b[at]), 0) for at in (0, 1))
     first, second = ((right - left) * (bottom - top) for left, top, right, bottom in (a, b))
     return width * height / (first + second - width * height)
 
@@ -60,7 +53,7 @@ def emit_suppress(kernel: Kernel, plan: SuppressPlan) -> None:
         at = [kernel.integer(0)]
         with kernel.repeat(at) as again:
             *sides, groups = (kernel.load(p, it.element, lanes) for p, it in zip(slots(at[0]), own, strict=True))
-            is_kept = kernel.vector(range(lanes), "i32") < (kept[0] - at[0]).convert("trunc", "i32").splat(lanes)
+            is_kept = kernel.mask(Offset(kept[0] - at[0]))
             survives = ~((_overlap(sides, own[:4]) > float(threshold)) & groups.equals(own[4]) & is_kept).any()
             at[0] += lanes
             again.append(survives & (at[0] < kept[0]))
@@ -77,7 +70,7 @@ class _Side:
         self.start, end = (
             _cell(kernel, plan.regions, region, at).lane(0) * op.scale - op.aligned / 2 for at in columns
         )
-        self.bin = (end - self.start if op.aligned else _larger(end - self.start, 1)) / plan.output.shape[axis]
+        self.bin = (end - self.start if op.aligned else greater(end - self.start, 1)) / plan.output.shape[axis]
         self.count = kernel.integer(op.samples)
         if not op.samples:
             pixels = formats.saturate(self.bin, 0, MOST_SAMPLES).apply("ceil")
@@ -90,7 +83,7 @@ class _Side:
             within = (_real(kernel.integer(sample)) + 0.5) * self.bin / count
             place = self.start + _real(kernel.integer(bin)) * self.bin + within
             with kernel.when((place >= -1) & (place <= length)):
-                place = _smaller(_larger(place, 0), length - 1)
+                place = lesser(greater(place, 0), length - 1)
                 near = formats.cast(place, INT64).apply("smin", self.length - 1)
                 far, share = (near + 1).apply("smin", self.length - 1), place - _real(near)
                 yield [(Offset(near), (1 - share) / count), (Offset(far), share / count)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from enum import IntEnum
+from functools import cache
 from typing import TypeAlias
 
 import xxhash
@@ -86,7 +87,7 @@ def emit_guarded(kernel: Kernel, plan: GuardedPlan, emit: Emitter) -> None:
 
 class _Loop:
     def __init__(self, kernel: Kernel, plan: LoopPlan, emit: Emitter) -> None:
-        self.kernel, self.plan, self.emit = kernel, plan, emit
+        self.kernel, self.plan, self.emit = kernel, plan, cache(emit)  # the leader and its helpers call each stage
         bodies = [body for body in (plan.test, plan.step) if body]
         self.shared = {stage: body for body in bodies for stage in body.stages if stage in plan.shared}
 

@@ -17,7 +17,6 @@ from lowtide.kernels.deferred import Amount, greatest_of, if_below
 from lowtide.kernels.emit.table import Calls, Table, region_of, task_runner
 from lowtide.kernels.emit.tapes import PLAY, Recorder, memory_words, player
 from lowtide.kernels.place.sizes import CallSizes, Requirement
-from lowtide.kernels.place.state import results_of
 from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
@@ -28,7 +27,7 @@ def _measures(graph: Graph, schedule: Schedule, requirements: Sequence[Requireme
     ranks = (if_below(it.margin, 0, len(requirements) - at, 0) for at, it in enumerate(requirements))
     yield from (greatest_of(ranks), schedule.arena.size, schedule.local.size, len(schedule.steps))
     yield from itertools.accumulate((step.count for step in schedule.steps if step.count is not None), initial=0)
-    yield from (size for node in results_of(graph) for size in node.shape)
+    yield from (size for node in graph.results for size in node.shape)
     for step in schedule.steps:
         yield from (step.flops, step.bytes, *step.stages[-1].output.shape)
 

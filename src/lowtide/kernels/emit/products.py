@@ -23,6 +23,15 @@ from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
 
 
+def row_chunks(kernel: Kernel, chunk: int) -> Iterator[tuple[Index, Index]]:
+    first, end = kernel.span("rows")
+    if chunk >= upper_bound(kernel.stage.axes["rows"].size):
+        yield first, end
+        return
+    for start in kernel.over((first, end), chunk):
+        yield start, kernel.smaller(start + chunk, end)
+
+
 class _Driver:
     def __init__(self, kernel: Kernel, plan: ProductPlan) -> None:
         self.kernel, self.product, self.microkernel = kernel, plan.product, plan.microkernel
@@ -44,13 +53,6 @@ class _Driver:
             return {axes[:-1]: first // self.width, axes[-1:]: first % self.width + row}
         return {axes: first + row}
 
-    def _chunks(self, first: Index, end: Index) -> Iterator[tuple[Index, Index]]:
-        if self.chunk >= upper_bound(self.rows):
-            yield first, end
-            return
-        for start in self.kernel.over((first, end), self.chunk):
-            yield start, self.kernel.smaller(start + self.chunk, end)
-
     def _row_tiles(self, chunk: Index, end: Index, span: tuple[Index, Index]) -> Iterator[tuple[Index, int]]:
         """Where each tile of a chunk would start if none stepped back, and its height."""
         kernel, rows = self.kernel, self.tile.rows
@@ -68,7 +70,7 @@ class _Driver:
         kernel = self.kernel
         batches, rows, columns = map(kernel.span, ("batches", "rows", "columns"))
         for batch in kernel.over(batches):
-            for chunk, end in self._chunks(*rows):
+            for chunk, end in row_chunks(kernel, self.chunk):
                 for column, count in kernel.vector_tiles(self.columns, self.block, columns):
                     for row, height in self._row_tiles(chunk, end, rows):
                         # The last tile steps back over finished rows rather than have code of its own.

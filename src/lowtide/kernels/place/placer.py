@@ -10,7 +10,6 @@ from lowtide.ir.dims import Dim
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.types import BFLOAT16, INT8, UINT8
 from lowtide.kernels.abi import Region
-from lowtide.kernels.place.state import results_of
 from lowtide.kernels.place.views import View, dense, weights
 from lowtide.kernels.processor import Processor
 
@@ -39,11 +38,11 @@ class Placer:
         self.graph, self.processor, self.rounded = graph, processor, rounded
         arguments = [
             dense(node.shape, node.dtype, node.quant, region=Region.ARGUMENTS + index)
-            for index, node in enumerate((*graph.inputs, *results_of(graph)))
+            for index, node in enumerate((*graph.inputs, *graph.results))
         ]
         self.views = dict(zip(graph.inputs, arguments, strict=False))
         self.results = arguments[len(graph.inputs) :]
-        self._outputs = dict(zip(results_of(graph), self.results, strict=True))
+        self._outputs = dict(zip(graph.results, self.results, strict=True))
         for state, _ in graph.state:
             self.views[state].buffer.is_state = True
         self._parts: dict[Node, dict[Node, View]] = {}

@@ -10,11 +10,6 @@ from lowtide.kernels.place.fusion import Group
 _MAY_BE_VIEWS = ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Pad | ops.Cast
 
 
-def results_of(graph: Graph) -> tuple[Node, ...]:
-    """The outputs that have memory of their own."""
-    return graph.outputs[: len(graph.outputs) - graph.state_pairs]
-
-
 def _aliases(graph: Graph, node: Node) -> set[Node]:
     found, waiting = {node}, [node]
     while waiting:

@@ -13,7 +13,7 @@ from lowtide.kernels.place.attention import Attention, fuse_attention
 from lowtide.kernels.place.fusion import Group, fuse
 from lowtide.kernels.place.placer import concat_parts, same_place
 from lowtide.kernels.place.rewrites import reduce_to_kernels
-from lowtide.kernels.place.state import results_of, updates_in_place
+from lowtide.kernels.place.state import updates_in_place
 from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan import pooling, reductions, rows
 from lowtide.kernels.plan.attention import plan_attention
@@ -57,7 +57,7 @@ def plan_stages(graph: Graph, processor: Processor, threads: int = 1) -> list[St
             _plan_movement(context, node)
         elif node is group.root:
             _plan_group(context, group)
-    for node, result in zip(results_of(graph), context.results, strict=True):
+    for node, result in zip(graph.results, context.results, strict=True):
         context.copy(result, context.view(node))
     _store_state(context, graph)
     return context.stages

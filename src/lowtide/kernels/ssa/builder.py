@@ -284,3 +284,9 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str], *expo
     linkage = {True: "", False: "internal "}
     definitions = [f"define {linkage[head.split('@')[-1] in exported]}{head}{body}" for head, body in functions.items()]
     return "\n".join([*sorted(declarations), *definitions])
+
+
+def byte_array(content: bytes | memoryview) -> str:
+    """A constant, with its type."""
+    escaped = "\\" + content.hex("\\") if len(content) else ""
+    return f'[{len(content)} x i8] c"{escaped}"'

@@ -77,3 +77,13 @@ def keep_first(vector: SsaValue, count: Index, filler: float) -> SsaValue:
         return first_lanes(vector.code, count, vector.lanes).select(vector, filler)
     picks: list[int | None] = [lane if lane < count else lane + vector.lanes for lane in range(vector.lanes)]
     return vector.shuffle(vector.like(filler), picks)
+
+
+def greater(a: SsaValue, b: SsaValue | float) -> SsaValue:
+    """Cheaper than `maximum`, since a NaN in `a` is lost."""
+    return (a > b).select(a, b)
+
+
+def lesser(a: SsaValue, b: SsaValue) -> SsaValue:
+    """A NaN in `a` is lost."""
+    return (a < b).select(a, b)

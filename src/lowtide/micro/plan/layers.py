@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -40,12 +41,17 @@ class Layer:
     def pixels(self) -> int:
         return int(self.windows[1].output_size(self.source.sizes[PIXEL]))
 
-    @property
+    @cached_property
     def bounds(self) -> np.ndarray:
         return np.abs(self.weights.astype(np.int64)).sum((1, 2, 3)) * stored_magnitude(self.source)
 
-    def sums(self, shift: int = 0) -> Sums:
+    @property
+    def shift(self) -> int:
+        return sum_shift(int(self.bounds.max()))
+
+    def sums(self) -> Sums:
         assert self.source.quant
+        shift = self.shift
         correction = self.weights.sum((1, 2, 3), np.int64) * -self.source.quant.zero_point
         steps = self.scales * self.source.quant.scale * 2**shift
         return Sums(steps, (self.bounds >> shift) + 2 * bool(shift), np.rint(correction / 2**shift), self.bias)
@@ -122,16 +128,12 @@ def _product(layer: Layer, isa: Dsp, shift: int) -> Product:
 
 def is_per_channel(layer: Layer) -> bool:
     outputs, *window, channels = layer.weights.shape
-    is_small = math.prod(window) <= _MOST_DEPTHWISE_TAPS and not sum_shift(int(layer.bounds.max()))
+    is_small = math.prod(window) <= _MOST_DEPTHWISE_TAPS and not layer.shift
     return channels == 1 and outputs == layer.groups > 1 and is_small
-
-
-def layer_sums(layer: Layer) -> Sums:
-    return layer.sums(sum_shift(int(layer.bounds.max())))
 
 
 def plan_layer(layer: Layer, isa: Dsp, is_contiguous: bool) -> Depthwise | Product:
     """`is_contiguous`: the formula can take a vector of channels at once."""
     if is_per_channel(layer):
         return _depthwise(layer, isa, is_contiguous)
-    return _product(layer, isa, sum_shift(int(layer.bounds.max())))
+    return _product(layer, isa, layer.shift)

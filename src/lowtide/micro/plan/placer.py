@@ -27,7 +27,7 @@ from lowtide.micro.plan.formula import (
     stored_magnitude,
     takes_vectors,
 )
-from lowtide.micro.plan.layers import Layer, layer_sums, plan_layer, sum_shift
+from lowtide.micro.plan.layers import Layer, plan_layer, sum_shift
 from lowtide.micro.plan.limits import check_graph, is_integer_layer
 from lowtide.micro.plan.pools import plan_pool, pooled_windows
 from lowtide.micro.plan.rules import reduce_to_stages
@@ -90,7 +90,7 @@ class _Placer:
         self.graph, self.isa, self.origin = graph, isa, Origin()
         self.stages: list[Stage] = []
         self.views = {node: self._argument(node, at) for at, node in enumerate(graph.inputs)}
-        results = graph.outputs[: len(graph.outputs) - graph.state_pairs]
+        results = graph.results
         self.outputs = [(node, self._argument(node, at)) for at, node in enumerate(results, len(graph.inputs))]
         self.homes: dict[Node, View] = {}  # where a tensor is best written at once
         for node, view in self.outputs:
@@ -217,7 +217,7 @@ class _Placer:
         added = real_values(bias[0].data, bias[0].type).astype(np.float64) if bias else np.zeros(len(data))
         layer = Layer(source, data, scales, added, (rows, pixels), groups)
         reads = [Read(source, Bins.of(rows, source.sizes[ROW]))]
-        return _Core(node.op.name, axes, lambda flag: plan_layer(layer, self.isa, flag), layer_sums(layer), reads, True)
+        return _Core(node.op.name, axes, lambda flag: plan_layer(layer, self.isa, flag), layer.sums(), reads, True)
 
     def _float_filter(self, node: Node, op: ops.Conv) -> _Core:
         axes, (*_, rows, pixels) = _image_axes(node.rank), (_POINT, *op.windows)

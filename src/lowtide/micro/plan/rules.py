@@ -11,7 +11,6 @@ from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.dims import static
 from lowtide.ir.graph import originating
 from lowtide.ir.rewrite import rewrite, transform
-from lowtide.ir.rules.degenerate import as_type_of
 from lowtide.ir.types import FLOAT32, INT8, INT16, TensorType
 from lowtide.kernels.place.rewrites import reduce_to_kernels
 from lowtide.micro.plan.limits import is_integer_layer
@@ -49,7 +48,7 @@ def _read_stored_values(graph: Graph) -> Graph:
     changed, outputs = transform(graph, rebuild), []
     for old, new in zip(graph.outputs, changed.outputs, strict=True):
         with originating(old.origin):
-            outputs.append(as_type_of(old, new))
+            outputs.append(build.as_type_of(old, new))
     return replace(changed, outputs=tuple(outputs))
 
 
@@ -97,7 +96,7 @@ def two_axes_at_a_time(node: Node) -> Node | None:
     inner = node.op.axes[-2:]
     if isinstance(node.op, ops.Reduce):
         first = build.reduce(node.op.kind, node.inputs[0], inner)
-        return as_type_of(node, build.reduce(node.op.kind, first, node.op.axes[:-2], node.quant))
+        return build.as_type_of(node, build.reduce(node.op.kind, first, node.op.axes[:-2], node.quant))
     windows = {axis: window for axis, window in enumerate(node.op.windows) if window}
     divisor = node.op.divisor
     first = build.pool(node.op.kind, node.inputs[0], {axis: windows.pop(axis) for axis in inner}, divisor and 1)

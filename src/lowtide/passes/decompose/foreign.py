@@ -82,4 +82,4 @@ def expand_foreign(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Foreign) or node.op.operator not in _EXPANSIONS:
         return None
     result = _EXPANSIONS[node.op.operator](node, *node.op.arguments_with(node.inputs))
-    return result and (build.quantize(result, node.quant) if node.quant else build.cast(result, node.dtype))
+    return result and build.as_type_of(node, result)

@@ -9,6 +9,7 @@ import numpy as np
 from lowtide.ir import Node, Quant, Sampling, build, ops
 from lowtide.ir.dims import static
 from lowtide.ir.memory import ceil_div
+from lowtide.ir.ops.base import checked_indices
 from lowtide.ir.types import INT8, INT32
 from lowtide.passes.decompose.ranks import around
 from lowtide.passes.pooling.movement import subsample
@@ -88,7 +89,7 @@ def _constant_take(node: Node) -> tuple[Node, int, np.ndarray] | None:
         return None
     x, indices = node.inputs
     length = x.shape[node.op.axis]
-    return (x, node.op.axis, node.op.checked(indices.data, length)) if isinstance(length, int) else None
+    return (x, node.op.axis, checked_indices(indices.data, length)) if isinstance(length, int) else None
 
 
 def take_as_slices(node: Node) -> Node | None:

@@ -47,7 +47,7 @@ def pad_explicitly(node: Node, limits: PoolLimits) -> Node | None:
 def requantize_afterwards(node: Node, limits: PoolLimits) -> Node | None:
     pool, (x,) = pool_of(node), node.inputs
     pooled = build.pool(pool.kind, x, active_windows(node), pool.divisor, x.quant)
-    return build.quantize(pooled, node.quant) if node.quant else build.cast(pooled, node.dtype)
+    return build.as_type_of(node, pooled)
 
 
 def pool_rows(node: Node, limits: PoolLimits) -> Node | None:

@@ -11,7 +11,7 @@ import numpy as np
 from lowtide.errors import CalibrationError, LowtideError
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.contents import Contents
-from lowtide.ir.control import all_nodes, with_bodies
+from lowtide.ir.control import all_nodes, throughout, with_bodies
 from lowtide.ir.packed import PackedWeights
 from lowtide.ir.rewrite import transform
 from lowtide.quantize.calibrate import Simulation
@@ -58,7 +58,7 @@ class Packer:
         if idle := [it for it in _FOR_ACTIVATIONS if getattr(options, it) != getattr(Quantization(), it)]:
             raise LowtideError(f"{' and '.join(idle)} would have no effect in {scheme.precision}, only in int8")
         in_float = {node.origin for node in nodes_within(graph, options.keep_float) | needing_floats(graph)}
-        graph = _throughout(graph, lambda part: as_linear_layers(part, in_float, scheme))
+        graph = throughout(graph, lambda part: as_linear_layers(part, in_float, scheme))
         readers = self._readers([node for node in all_nodes(graph) if node.origin not in in_float])
         formats = choose_formats(graph, readers, scheme)
         seen = None
@@ -95,11 +95,6 @@ class Packer:
                 )
             self._packed[key] = PackedWeights(round_matrix(weights.data, format, covariance)), format
         return self._packed[key]
-
-
-def _throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
-    """In the bodies of loops and branches too."""
-    return change(with_bodies(graph, lambda body: _throughout(body, change)))
 
 
 def _with_packed(graph: Graph, packed: Mapping[Node, tuple[PackedWeights, BlockFormat]]) -> Graph:

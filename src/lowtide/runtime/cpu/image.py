@@ -16,7 +16,6 @@ from lowtide.forking import delaying_fork
 from lowtide.ir import Graph
 from lowtide.kernels.abi import MEASURE, RUN_TASK, StepSummary
 from lowtide.kernels.link import compile_object
-from lowtide.kernels.place.state import results_of
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import module_text
 from lowtide.runtime.cpu import cache
@@ -82,7 +81,7 @@ class Image:
             digest, weights = packing.result()
         generated.tables.write(table := allocate(generated.tables.size))
         inputs, outputs = (
-            [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, results_of(graph))
+            [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.results)
         )
         description = ImageHeader(
             inputs,

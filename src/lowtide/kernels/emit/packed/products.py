@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from lowtide.ir.dims import upper_bound
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import UINT8
 from lowtide.kernels.emit.formulas import store_result
 from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite, offset_of
 from lowtide.kernels.emit.packed.panels import Columns
+from lowtide.kernels.emit.products import row_chunks
 from lowtide.kernels.machine.model import CACHE_LINE
 from lowtide.kernels.plan.packed.panels import STRETCH, WORD_BITS
 from lowtide.kernels.plan.packed.stages import PackedProductPlan
@@ -158,18 +158,9 @@ class _Tile:
                 store_result(kernel, formula, site, kernel.load(self._sum(line, vector), "float", kernel.lanes))
 
 
-def _chunks(kernel: Kernel, chunk: int) -> Iterator[tuple[Index, Index]]:
-    first, end = kernel.span("rows")
-    if chunk >= upper_bound(kernel.stage.axes["rows"].size):
-        yield first, end
-        return
-    for start in kernel.over((first, end), chunk):
-        yield start, kernel.smaller(start + chunk, end)
-
-
 def emit_packed_product(kernel: Kernel, plan: PackedProductPlan) -> None:
     sums = kernel.stack(4 * plan.heights[0] * plan.panels.width)
-    for first, end in _chunks(kernel, plan.chunk):
+    for first, end in row_chunks(kernel, plan.chunk):
         for column, count in kernel.tiles(len(plan.panels.matrix.values), plan.panels.width, kernel.span("columns")):
             start = first
             for height in plan.heights:

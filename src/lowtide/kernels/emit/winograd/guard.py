@@ -51,10 +51,6 @@ def _usual_size(tiling: Tiling) -> float:
     return math.prod(it.magnifications()[_watched(it)].sum() for it in tiling[:2]) + len(_corners(tiling))
 
 
-def _lesser(a: SsaValue, b: SsaValue) -> SsaValue:
-    return (a < b).select(a, b)
-
-
 class Guard:
     def __init__(self, planes: Planes, tiling: Tiling, kernel: Kernel) -> None:
         self.planes, self.tiling, self.kernel = planes, tiling, kernel
@@ -100,7 +96,7 @@ class Guard:
                     powers[at] = (value * share).fma(value, powers[at])
         batches = [powers[first : first + kernel.lanes] for first in range(0, len(powers), kernel.lanes)]
         by_pixel = [lanes.fold_lanes(batch, SsaValue.__add__) for batch in batches]
-        return lanes.fold_lanes([lanes.fold_tree(by_pixel, _lesser)], _lesser)
+        return lanes.fold_lanes([lanes.fold_tree(by_pixel, lanes.lesser)], lanes.lesser)
 
     def power_of_output(self, unbiased: SsaValue, channel: Index, count: int) -> SsaValue:
         """In every lane, the power that would give this output. Filters that match their input make more of it."""
