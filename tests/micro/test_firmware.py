@@ -10,7 +10,7 @@ from support.micro_graphs import LAYERS, Maker, network
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.interface import Interface, Method
 from lowtide.errors import LowtideError, UnsupportedError
-from lowtide.ir import Graph, Node, Sliding, build, ops
+from lowtide.ir import Graph, Node, Sliding, TensorType, build, ops
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.graph import Origin, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Quant
@@ -226,3 +226,10 @@ def test_a_refusal_names_the_layer_and_the_remedy():
         graph = make.graph(Node(ops.Conv((Sliding(1),) * 3), [x, build.constant(np.ones((3, 2, 1, 1, 1)), FLOAT32)]))
     with pytest.raises(UnsupportedError, match=r"conv3d.default in stem .* two spatial axes: split it"):
         built(graph)
+
+
+@INSTRUCTION_SETS
+def test_a_scalar_that_is_converted_as_it_is_copied(core, tmp_path):
+    x = build.placeholder("x", TensorType((4,), INT8, Quant(INT8, (0.1,))))
+    scalar = build.reshape(build.slice_axis(build.unary("tanh", x), 0, 1, 1), ())
+    assert_match(tmp_path, [Case(Graph((x,), (scalar,)), [[np.array([3, -7, 20, 1], INT8)]])], core)

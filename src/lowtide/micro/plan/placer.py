@@ -119,7 +119,7 @@ class _Placer:
     def copy(self, source: View, target: View) -> None:
         if 0 in target.shape:
             return
-        axes = [(axis,) for axis in target.order]
+        axes: list[tuple[int, ...]] = [(axis,) for axis in target.order] or [()]
         if source.stores_like(target):
             source, target = source.transposed(target.order), target.transposed(target.order)
             self.stages.append(Stage("copy", self.origin, Copy(source), target, reads=[Read(source)]))
