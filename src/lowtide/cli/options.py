@@ -56,6 +56,7 @@ class CompileOptions:
     vela_config: Annotated[Path | None, typer.Option(help="Ethos-U: an .ini file that defines those two.")] = None
     optimise: Annotated[str | None, typer.Option(help="Ethos-U: Performance or Size.")] = None
     arena_cache_size: Annotated[int | None, typer.Option(help="Ethos-U: bytes of SRAM that Vela may use.")] = None
+    linux: Annotated[bool, _flag("--linux", "Ethos-U85: for the Linux driver.")] = False
     intermediates: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Arm: keep the .tosa, Vela and .vgf files here.")
     ] = None
@@ -82,6 +83,7 @@ class CompileOptions:
         given = {name: getattr(self, name) for name in names} | {
             "config": self.vela_config,
             "integer_only": self.integer_only or None,
+            "linux": self.linux or None,
         }
         return {name: value for name, value in given.items() if value is not None}
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lowtide.ir.dims import Dim
-from lowtide.ir.graph import Graph, Kept, Node
+from lowtide.ir.graph import Graph, Kept, Node, Origin
 from lowtide.ir.pieces import Tail
 from lowtide.ir.rewrite import Rule
 from lowtide.ir.text import op_label
@@ -37,6 +37,8 @@ class Payload:
     takes_scalars: bool = True  # otherwise it is handed each scalar as a vector of one
     resizes_outputs: bool = True  # otherwise the program gives dynamic outputs their sizes before the call
     sizes: Sequence[Dim] = ()  # dynamic sizes that the call takes after its constants, each as an int64 vector of one
+    order: Sequence[int] = ()  # if the call takes its arguments in another order, the usual place of each
+    steps: Sequence[tuple[Origin, int, int]] = ()  # for each step of an NPU: its layer, cycles and bytes of SRAM in use
 
     @property
     def size(self) -> int:

@@ -18,6 +18,7 @@ from lowtide.runtime.delegate import CPU_BACKEND
 from lowtide.runtime.manifest import write_manifest
 from lowtide.targets.base import Payload
 from lowtide.targets.describe import describe
+from lowtide.targets.outline import outline_blobs
 from lowtide.targets.placement import Placement, runs_on_stock_runtime
 from lowtide.targets.portable.kernels import call_kernels
 from lowtide.targets.portable.plan import Plan, Slot
@@ -46,6 +47,7 @@ def emit_methods(methods: Mapping[str, Placed], precision: str) -> list[pte.Stor
             program = _program(placement, signature, payloads, arena)
         report = describe(placement, signature, precision, payloads, program, accuracy)
         manifest = write_manifest(name, placement.graph, signature, report)
+        manifest |= outline_blobs(name, placement, signature, payloads)
         programs.append(replace(program, name=name, named_data={**program.named_data, **manifest}))
     return programs
 
