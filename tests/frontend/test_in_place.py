@@ -4,9 +4,10 @@ from random import Random
 
 import pytest
 import torch
-from support.oracle import assert_graph_matches, graph_of
+from support.oracle import arrays, assert_graph_matches, assert_results_match, graph_of, pytorch_results
 
 from lowtide.errors import UnsupportedError
+from lowtide.frontend.foreign import torch_runner
 from lowtide.testing.cases import Case, Data
 
 VIEWS = [
@@ -64,6 +65,27 @@ def test_a_write_that_cannot_be_followed_is_refused(write):
 def test_a_write_through_a_view_that_shows_each_cell_once(view):
     model, inputs = Case("write", (f"x = x + 1; x.{view}.mul_(3); x",), (Data((4, 4)),)).build()
     assert_graph_matches(graph_of(model, inputs), model, inputs)
+
+
+def written_at_any_length(view):
+    model, inputs = Case("write", (f"x = x + 1; n = x.shape[0]; x.{view}[1:].mul_(3); x",), (Data((6, 4)),)).build()
+    return graph_of(model, inputs, ({0: torch.export.Dim.DYNAMIC(min=4, max=9)},)), model
+
+
+@pytest.mark.parametrize(
+    "view", ["as_strided((n,), (0,))", "as_strided((n, 2), (1, 1))", "as_strided((3,), (n - 4,))", "unfold(0, 2, 1)"]
+)
+def test_a_write_through_a_dynamic_view_that_may_repeat_a_cell_is_refused(view):
+    with pytest.raises(UnsupportedError, match=r"aten.mul_.*clone\(\)"):
+        written_at_any_length(view)
+
+
+@pytest.mark.parametrize("view", ["as_strided((n,), (3,), 1)", "as_strided((3,), (n,))"])
+def test_a_write_through_a_dynamic_run_of_cells(view):
+    graph, model = written_at_any_length(view)
+    for rows in (4, 9):
+        inputs = (torch.randn(rows, 4),)
+        assert_results_match(torch_runner(graph)(*arrays(inputs)), pytorch_results(model, inputs))
 
 
 HIDDEN_VIEWS = [

@@ -10,9 +10,10 @@ import numpy as np
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir import Node, build, ops
-from lowtide.ir.dims import Dim, static
+from lowtide.ir.dims import Dim, lower_bound, static
 
 _CANNOT_FOLLOW = "it writes into an expanded or overlapping view: clone() the view first"
+_ADD, _MUL = ops.Binary("add"), ops.Binary("mul")
 
 
 @dataclass(eq=False)
@@ -94,11 +95,31 @@ def write_through(derive: Callable[[Node], Node], base: Node, value: Node) -> No
 
 def _put(whole: Node, part: Node, axis: int, places: Node) -> Node:
     """A cell that a view shows twice would get two values, and the last need not be the one that was written."""
-    # Computed places are a run of cells, or with more axes the windows of `unfold` or `as_strided`.
-    may_repeat = len(np.unique(places.data)) < places.data.size if places.is_constant else places.rank > 1
-    if may_repeat:
+    if not _are_distinct(places):
         raise UnsupportedError(_CANNOT_FOLLOW)
     return build.apply(ops.Put((axis,)), whole, part, places)
+
+
+def _are_distinct(places: Node) -> bool:
+    """Computed places must be a run of cells, which may be stretched and moved."""
+    if places.is_constant:
+        return len(np.unique(places.data)) == places.data.size
+    if places.type.size == 1 or isinstance(places.op, ops.Iota):
+        return True
+    if isinstance(places.op, ops.Reshape):
+        return _are_distinct(places.inputs[0])
+    if places.op not in (_ADD, _MUL):
+        return False
+    run, number = places.inputs[::-1] if places.inputs[0].type.size == 1 else places.inputs
+    return number.type.size == 1 and (places.op == _ADD or _is_positive(number)) and _are_distinct(run)
+
+
+def _is_positive(number: Node) -> bool:
+    if isinstance(number.op, ops.Reshape):
+        return _is_positive(number.inputs[0])
+    if isinstance(number.op, ops.Iota):
+        return lower_bound(number.op.start) > 0
+    return number.is_constant and number.data.item() > 0
 
 
 def _placed(whole: Node, part: Node, axis: int, start: Dim, step: int) -> Node:
