@@ -1,6 +1,6 @@
 """Times the operators around a network, such as sorting and spectrograms, on `cpu` and in PyTorch, on one thread.
 
-python benchmarks/operators.py [PATTERN]
+python -m benchmarks.operators [PATTERN]
 
 Each time is the least CPU time of several short runs, which alternate between the two. Inputs change from call to
 call, or the processor would learn the branches of a sort.
@@ -15,12 +15,12 @@ from itertools import cycle, starmap
 from typing import Any
 
 import torch
-from timing import least_cpu_times
 from torch import randn
 from torch.nn import functional
 from torchvision.ops import batched_nms, nms, roi_align
 
 import lowtide
+from benchmarks.timing import least_cpu_times
 
 DRAWS = 8
 

@@ -76,9 +76,11 @@ def test_a_branch_on_a_dynamic_size(target):
 
 @pytest.mark.parametrize("target", ["cpu", "portable"])
 def test_a_branch_that_writes_state(target):
-    body = "with torch.no_grad():\n y = m.choose(x)"
-    model = Stateful(body, total=torch.ones(3))
-    type(model).choose = lambda m, x: cond(x.sum() > 0, lambda x: m.total.add_(x) * 1, lambda x: x - m.total, (x,))
+    class Chooser(Stateful):
+        def choose(self, x):
+            return cond(x.sum() > 0, lambda x: self.total.add_(x) * 1, lambda x: x - self.total, (x,))
+
+    model = Chooser("with torch.no_grad():\n y = m.choose(x)", total=torch.ones(3))
     program, total = lowtide.compile(model, (torch.ones(3),), target), np.ones(3, np.float32)
     for value in (1, -1, 2, -3):
         total += max(value, 0)

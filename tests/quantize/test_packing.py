@@ -19,6 +19,7 @@ from lowtide.quantize import Scheme
 from lowtide.quantize.packing import Packer
 from lowtide.quantize.packing.formats import BlockFormat
 from lowtide.quantize.packing.rounding import round_matrix
+from lowtide.verification.compare import signal_to_noise
 
 SNR = {"w8": 34, "w4": 16}  # of a few layers with random weights
 
@@ -28,13 +29,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def snr(actual, expected):
-    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
-    return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
-
-
 def agreement(program, model, inputs):
-    return snr(program(*inputs), pytorch_results(model, inputs)[0])
+    return signal_to_noise(program(*inputs), pytorch_results(model, inputs)[0])
 
 
 def weight_bytes(program):
@@ -99,7 +95,7 @@ def test_convolutions_and_recurrent_layers_are_packed(layer, shape):
     model, inputs = layer().eval(), (torch.randn(shape),)
     program = lowtide.compile(model, inputs, precision="w8")
     result, expected = program(*inputs), pytorch_results(model, inputs)[0]
-    assert snr(result[0] if isinstance(result, tuple) else result, expected) > SNR["w8"]
+    assert signal_to_noise(result[0] if isinstance(result, tuple) else result, expected) > SNR["w8"]
     assert weight_bytes(program) < 1.3 * sum(it.numel() for it in model.parameters())
 
 
@@ -137,7 +133,7 @@ def test_searching_scales_beats_the_largest_weight_with_exact_scales(format):
     blocks, (low, high) = in_blocks(weights, 32), format.limits
     scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1) / low
     plain = np.rint(blocks / scales).clip(low, high) * scales
-    assert snr(round_matrix(weights, format).real(), weights) > snr(plain, blocks) + 0.2
+    assert signal_to_noise(round_matrix(weights, format).real(), weights) > signal_to_noise(plain, blocks) + 0.2
 
 
 @pytest.mark.parametrize("dtype", [INT8, BFLOAT16])
@@ -145,7 +141,7 @@ def test_rows_of_any_size_are_rounded_alike(dtype):
     weights = np.random.default_rng(0).normal(size=(5, 64)) * [[1], [1e-20], [1e30], [0], [1]]
     weights[4, :32] = 0
     real = round_matrix(weights.astype(FLOAT32), BlockFormat(4, 32, dtype, 32)).real()
-    assert min(snr(real[row], weights[row]) for row in (0, 1, 2, 4)) > 16
+    assert min(signal_to_noise(real[row], weights[row]) for row in (0, 1, 2, 4)) > 16
     assert not real[weights == 0].any()
 
 

@@ -18,6 +18,7 @@ from lowtide.frontend.archive import load_archive
 from lowtide.frontend.batched_nms import batched_nms_as_operator
 from lowtide.frontend.branches import check_small_sizes, recording_branches
 from lowtide.frontend.failures import explain
+from lowtide.frontend.packed import PlainInt4Layers
 from lowtide.frontend.quiet import quietly
 from lowtide.frontend.recurrence import whole_recurrent_layers
 from lowtide.frontend.state import refuse_state, watching
@@ -52,7 +53,7 @@ def capture(
     args, kwargs = _distinct_tensors((args, dict(example_kwargs or {})))
     with quietly():
         try:
-            with batched_nms_as_operator(), whole_recurrent_layers():
+            with batched_nms_as_operator(), whole_recurrent_layers(), PlainInt4Layers():
                 exported, changed, assumed = _export(model, args, kwargs, dynamic_shapes)
         except Exception as error:
             raise LowtideError(explain(error, model, (args, kwargs), dynamic_shapes is not None)) from error

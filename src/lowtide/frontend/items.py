@@ -14,6 +14,7 @@ import torch
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aliasing import MutableTensor
 from lowtide.frontend.aten.arithmetic import binary
+from lowtide.frontend.aten.indexing import wrapped
 from lowtide.frontend.aten.operands import axis_of, fixed, tensor
 from lowtide.frontend.sizes import Sizes
 from lowtide.ir import Node, build, ops
@@ -82,24 +83,19 @@ def computed(function: Any, args: Sequence[Any], example: Any) -> Item:
     return Item.of(_ARITHMETIC[function](*map(as_node, operands)), example)
 
 
-def _from_start(index: Any, length: Dim) -> Node:
-    index = tensor(index, INT64)
-    return build.where(binary("lt", index, 0), binary("add", index, length), index)
-
-
 def _cells(x: Node, axis: int, start: Node, size: Dim, step: int = 1) -> Node:
     return build.apply(ops.Take(axis), x, binary("add", binary("mul", build.positions(size), step), start))
 
 
 def _select(sizes: Sizes, example: torch.Tensor, x: Node, dim: int, index: Any) -> Node:
     axis = axis_of(x, dim)
-    return build.reshape(_cells(x, axis, _from_start(index, x.shape[axis]), 1), sizes.type(example).shape)
+    return build.reshape(_cells(x, axis, wrapped(index, x.shape[axis]), 1), sizes.type(example).shape)
 
 
 def _narrow(sizes: Sizes, example: torch.Tensor, x: Node, dim: int, start: Any, length: Any) -> Node:
     axis = axis_of(x, dim)
     size = sizes.counted(example.shape[axis], tensor(length, INT64), x.shape[axis])
-    return _cells(x, axis, _from_start(start, x.shape[axis]), size)
+    return _cells(x, axis, wrapped(start, x.shape[axis]), size)
 
 
 def _slice(
@@ -108,9 +104,9 @@ def _slice(
     axis, step = axis_of(x, dim), fixed(step, "the step")
     length = x.shape[axis]
     if isinstance(example.shape[axis], int):  # so a slice that would be cut short is an index out of range
-        return _cells(x, axis, _from_start(start or 0, length), example.shape[axis], step)
+        return _cells(x, axis, wrapped(start or 0, length), example.shape[axis], step)
     first, last = (
-        binary("minimum", binary("maximum", _from_start(index, length), 0), length)
+        binary("minimum", binary("maximum", wrapped(index, length), 0), length)
         for index in (start or 0, length if end is None else end)
     )
     count = binary("trunc_div", binary("add", binary("maximum", binary("sub", last, first), 0), step - 1), step)

@@ -11,7 +11,7 @@ import numpy as np
 from lowtide.errors import UnsupportedError
 from lowtide.frontend.aten.arithmetic import add, binary, clamp
 from lowtide.frontend.aten.creation import filled
-from lowtide.frontend.aten.operands import axis_of, flattened, tensor, with_axis
+from lowtide.frontend.aten.operands import Value, axis_of, flattened, tensor, with_axis
 from lowtide.frontend.aten.selection import is_computed_mask, selected, without_masks
 from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.counted import Counted
@@ -39,7 +39,7 @@ def index_select(x: Node, dim: int, indices: Node, *, result: TensorType) -> Nod
 
 @imports("take")
 def take_flat(x: Node, indices: Node) -> Node:
-    return take(flattened(x), 0, _wrapped(indices, x.type.size))
+    return take(flattened(x), 0, wrapped(indices, x.type.size))
 
 
 @imports("gather")
@@ -92,7 +92,9 @@ def integer_indices(indices: Sequence[Node | None]) -> dict[int, Node]:
     return {axis: index for axis, index in enumerate(per_axis) if index}
 
 
-def _wrapped(index: Node, length: Dim) -> Node:
+def wrapped(index: Value, length: Dim) -> Node:
+    """A negative index counts from the end."""
+    index = tensor(index, INT64)
     if index.is_constant and (index.data >= 0).all():
         return index
     return build.where(build.binary("lt", index, 0), add(index, length), index)
@@ -100,7 +102,7 @@ def _wrapped(index: Node, length: Dim) -> Node:
 
 def _merged(x: Node, indices: dict[int, Node]) -> tuple[Node, list[int], int, Node]:
     """`x` with its indexed axes as one, the order that made them adjacent, that axis, and the indices into it."""
-    indices = {axis: _wrapped(index, x.shape[axis]) for axis, index in indices.items()}
+    indices = {axis: wrapped(index, x.shape[axis]) for axis, index in indices.items()}
     axes = list(indices)
     others = [axis for axis in range(x.rank) if axis not in axes]
     place = ops.indexed_place(axes)

@@ -9,7 +9,7 @@ from lowtide.frontend.packed.notes import Note, Weights, behind, note_behind, un
 from lowtide.ir import Graph, Node, build, ops, topological
 from lowtide.ir.blocks import ACTIVATION_BLOCK, BlockMatrix
 from lowtide.ir.contents import Contents
-from lowtide.ir.control import with_bodies
+from lowtide.ir.control import throughout
 from lowtide.ir.dims import Shape, product
 from lowtide.ir.packed import PackedWeights
 from lowtide.ir.rewrite import transform
@@ -21,7 +21,10 @@ _MUL, _SUB = ops.Binary("mul"), ops.Binary("sub")
 
 def pack_layers(graph: Graph) -> Graph:
     """What is left of the notes becomes the arithmetic that PyTorch would do."""
-    graph = with_bodies(graph, pack_layers)
+    return throughout(graph, _with_packed_layers)
+
+
+def _with_packed_layers(graph: Graph) -> Graph:
     is_static = any(node.quant for node in graph.operations)  # then its weights are for the layers on integers
     if not any(isinstance(node.op, Note | Weights) or (node.quant and not is_static) for node in graph.nodes):
         return graph

@@ -15,6 +15,7 @@ from lowtide.ir.types import INT8
 
 # Those whose `qdata` has a byte for each weight. They are known by name, since torchao need not be installed.
 _SUBCLASSES = ("Int8Tensor", "IntxUnpackedToInt8Tensor")
+_READ_IN_PARTS = ("Int4Tensor", "Int4OpaqueTensor")  # a traced layer reads only their inner tensors
 
 
 def held_weight(tensor: Any, name: str) -> Node | None:
@@ -24,13 +25,17 @@ def held_weight(tensor: Any, name: str) -> Node | None:
         return _constant(tensor)
     if not kind.__module__.startswith("torchao."):
         return None
+    parts = tensor.__tensor_flatten__()[0]
+    if kind.__name__ in _READ_IN_PARTS:
+        inner = {part: build.constant(to_numpy(getattr(tensor, part))) for part in parts}
+        return Node(Weights(inner["qdata"], inner["qdata"].type, inner))
     if kind.__name__ not in _SUBCLASSES:
         raise UnsupportedError(
             f"the model holds {name!r} as torchao's {kind.__name__}, which is not supported. Quantize it with "
-            "IntxWeightOnlyConfig, Int8DynamicActivationIntxWeightConfig or their Int8 counterparts, in the default "
-            "packing format, or compile the float model with precision='w4' or 'w8'"
+            "Int4WeightOnlyConfig, IntxWeightOnlyConfig, Int8DynamicActivationIntxWeightConfig or an Int8 counterpart, "
+            "in the default packing format, or compile the float model with precision='w4' or 'w8'"
         )
-    inner = {part: _constant(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0]}
+    inner = {part: _constant(getattr(tensor, part)) for part in parts}
     bits = int(str(getattr(tensor, "target_dtype", torch.int8)).removeprefix("torch.int"))
     steps, scale, zero_point = inner["qdata"], inner["scale"], inner.get("zero_point")
     limits, dtype = (-(1 << bits - 1), (1 << bits - 1) - 1), numpy_dtype(tensor.dtype)
