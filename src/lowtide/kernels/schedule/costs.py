@@ -59,6 +59,11 @@ class StepCosts:
     threads: int
     weight_rate: float
 
+    @staticmethod
+    def of(stages: Sequence[Stage], model: MachineModel, threads: int) -> StepCosts:
+        in_cache = sum(stage.weight_bytes for stage in stages) < model.shared_cache
+        return StepCosts(model, threads, model.shared_rate if in_cache else model.memory_rate)
+
     def _remote(self, size: float) -> float:
         """Fetching data of which other cores hold their share."""
         return size * (1 - 1 / self.threads) / self.model.remote_rate

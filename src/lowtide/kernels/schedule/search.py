@@ -78,8 +78,7 @@ def choose_steps(stages: Sequence[Stage], model: MachineModel, threads: int, *, 
         judged_chains = [
             [it._replace(stage=twin(it.stage), banding=banding(it.stage)) for it in links] for links in chains
         ]
-    in_cache = sum(stage.weight_bytes for stage in stages) < model.shared_cache
-    costs = StepCosts(model, threads, model.shared_rate if in_cache else model.memory_rate)
+    costs = StepCosts.of(stages, model, threads)
     best: list[dict[Share, _Path]] = [{Share.CALLER: _Path(0, None, Share.CALLER)}]
     for stage, links in zip(judged, judged_chains, strict=True):
         paths: dict[Share, _Path] = {}
