@@ -247,7 +247,7 @@ GOOD = np.ones((1, 3, 4, 4), np.float32)
         ([], "is empty"),
         (iter(()), "is empty"),
         (np.ones((0, 3, 4, 4), np.float32), "is empty"),
-        ("batches.npz", "is a str"),
+        (5, "is a int"),
         (7, "is a int"),
         ([(GOOD,), (GOOD, torch.tensor([1]))], r"batch 1: it has 2 tensors, but the model takes 1 \(x\)"),
         ([(GOOD[..., :3],)], r"x has shape \[1, 3, 4, 3\], but the model takes float32\[1, 3, 4, 4\]"),

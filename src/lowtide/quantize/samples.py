@@ -15,7 +15,9 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.sizes import fits
 from lowtide.ir.types import FLOAT32, FLOATS
 
-_REMEDY = "pass calibration=[(x1,), (x2,), ...] with typical inputs, or --calibration FILE.npz"
+_REMEDY = (
+    "pass calibration=[(x1,), (x2,), ...] with typical inputs, or --calibration with a .npz file or a folder of images"
+)
 
 
 def samples(batches: Any, inputs: Sequence[Node]) -> Iterator[list[np.ndarray]]:
