@@ -13,8 +13,9 @@ from lowtide.ir import Node, Quant, TensorType, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import LongSums
+from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.machine.x86 import AMX
-from lowtide.kernels.plan import arithmetic, layers
+from lowtide.kernels.plan import arithmetic, layers, products
 from lowtide.kernels.processor import Processor, host_processor
 
 _XEON = named_processor("x86_64-linux-gnu", "sapphirerapids")
@@ -58,6 +59,7 @@ def expanded(processor):
 def prefer(microkernel, monkeypatch):
     """Make layers take it wherever it is legal, and directly."""
     monkeypatch.setattr(layers, "choose_tiling", lambda *_: None)
+    monkeypatch.setattr(products, "_WORTH_PAIRING", math.inf if isinstance(microkernel, PairedMicrokernel) else 0)
     cycles = arithmetic._cycles
 
     def biased(layer, candidate, processor):

@@ -10,10 +10,12 @@ from functools import partial
 from lowtide.ir.dims import Dim, static, upper_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
+from lowtide.kernels.emit.balancing import Balancer
 from lowtide.kernels.emit.formulas import store_results, store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import CACHE_LINE
+from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.place.views import merge_axes
 from lowtide.kernels.plan.packing import Matrices
 from lowtide.kernels.plan.products import ProductPlan
@@ -44,6 +46,10 @@ class _Driver:
         pace = ceil_div(usual(self.row_bytes) * self.tile.rows, usual(self.loops[-1].length))
         prefetches = self.microkernel.prefetches_rows and pace <= CACHE_LINE and upper_bound(self.rows) > self.tile.rows
         self.left_pace = pace if prefetches else 0
+        self.balancer = None
+        if plan.balancing:
+            assert isinstance(plan.microkernel, PairedMicrokernel)
+            self.balancer = Balancer(kernel, plan.balancing, plan.microkernel, plan.product.depth)
 
     def _row_position(self, first: Index, row: Index) -> dict[Order, Index]:
         axes = self.product.row_axes
@@ -71,11 +77,37 @@ class _Driver:
         batches, rows, columns = map(kernel.span, ("batches", "rows", "columns"))
         for batch in kernel.over(batches):
             for chunk, end in row_chunks(kernel, self.chunk):
+                base = self._balance(self.balancer, batch, chunk, end, rows) if self.balancer else 0
                 for column, count in kernel.vector_tiles(self.columns, self.block, columns):
                     for row, height in self._row_tiles(chunk, end, rows):
                         # The last tile steps back over finished rows rather than have code of its own.
                         first = kernel.smaller(row, rows[1] - height) if self.is_ragged else row
-                        self._emit_tile(batch, first, height, (row - chunk) // self.tile.rows, column, count)
+                        self._emit_tile(batch, first, height, (row - chunk) // self.tile.rows, column, count, base)
+
+    def _batch_position(self, batch: Index) -> dict[Order, Index]:
+        return {self.product.batch_axes: batch} if self.product.batch_axes else {}
+
+    def _source(self, batch: Index, first: Index, row: Index) -> SsaValue:
+        """Where a row's terms start in the left operand."""
+        start = offset_of(self.left, self._batch_position(batch) | self._row_position(first, row))
+        return self.kernel.pointer(self.left, start + batch * self.product.group_stride)
+
+    def _balance(self, balancer: Balancer, batch: Index, chunk: Index, end: Index, span: tuple[Index, Index]) -> Index:
+        """Balance the rows that a chunk's tiles read, and give the first of them."""
+        kernel, height, is_exact = self.kernel, self.tile.rows, len(self.heights) > 1
+        base = kernel.smaller(chunk, end - height) if self.is_ragged else chunk
+        base = kernel.larger(base, span[0]) if is_exact else base
+        for row in [base] if self.chunk == height else kernel.over((base, end), height):
+            if is_exact:
+                first, sources = (
+                    row,
+                    [self._source(batch, kernel.smaller(row + at, end - 1), 0) for at in range(height)],
+                )
+            else:
+                first = kernel.smaller(row, end - height) if self.is_ragged else row
+                sources = [self._source(batch, first, at) for at in range(height)]
+            balancer.balance(batch, sources, first - base)
+        return base
 
     def _live_taps(self, depth: int, first: Index, height: int) -> tuple[Index, Index]:
         """The part of an outer loop in which some row of the tile meets data."""
@@ -93,16 +125,13 @@ class _Driver:
 
         return taps_before(window.pad[0], high), kernel.smaller(taps_before(window.pad[0] + length, low), window.size)
 
-    def _emit_tile(self, batch: Index, first: Index, height: int, turn: Index, column: Index, count: Index) -> None:
+    def _emit_tile(
+        self, batch: Index, first: Index, height: int, turn: Index, column: Index, count: Index, base: Index
+    ) -> None:
         """`height` rows from `first`, in `count` columns from `column`. It is tile number `turn` of its chunk."""
         kernel, product = self.kernel, self.product
         counts = kernel.vector_lengths(count)
-        shared: dict[Order, Index] = {product.batch_axes: batch} if product.batch_axes else {}
-        group = 0 if product.batch_axes else batch
-        starts = [
-            offset_of(self.left, shared | self._row_position(first, row)) + group * product.group_stride
-            for row in range(height)
-        ]
+        shared, group, balancer = self._batch_position(batch), 0 if product.batch_axes else batch, self.balancer
         slot = batch * self.packed.padded_columns + column if self.packed else 0
 
         def site(row: Index, vector: int) -> VectorSite:
@@ -110,11 +139,12 @@ class _Driver:
             return VectorSite(shared | self._row_position(first, row) | at, product.column_axis, counts[vector])
 
         bounds = [self._live_taps(depth, first, height) for depth in range(len(self.loops) - 1)]
-        rows = [kernel.pointer(self.left, start) for start in starts]
+        rows = [balancer.row(first - base + at) if balancer else self._source(batch, first, at) for at in range(height)]
+        last = self._source(batch, first, height - 1 + (self.chunk - height if balancer else 0))
         initial = [kernel.constant(0, self.microkernel.sum_element, kernel.lanes)] * len(counts)
         if start := self.packed and self.packed.initial:
             initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
-        sums = partial(self._sum, rows, bounds, batch, column, slot, turn, counts, initial)
+        sums = partial(self._sum, rows, last, bounds, batch, column, slot, turn, counts, initial)
         totals = sums(self.microkernel)
         if isinstance(product.right, Matrices) and product.right.has_gaps:
             assert isinstance(totals, list)
@@ -125,11 +155,13 @@ class _Driver:
                 totals[:] = guarded
 
         def finish(row: Index, vectors: Sequence[SsaValue]) -> None:
+            if balancer:
+                vectors = balancer.restored(first - base + row, vectors, self._panel(slot))
             sums = [self._scaled(total, slot + vector * kernel.lanes) for vector, total in enumerate(vectors)]
             store = store_sums if self.packed else store_results
             store(kernel, product.formula, [site(row, vector) for vector in range(len(vectors))], sums)
 
-        if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE:
+        if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE and not balancer:
             for row in range(height):
                 finish(row, totals[row * len(counts) : (row + 1) * len(counts)])
             return
@@ -145,6 +177,9 @@ class _Driver:
             vectors = [kernel.load(place, element, kernel.lanes) for place in places]
             finish(line, list(map(SsaValue.__add__, vectors, initial)) if lacks_initial else vectors)
 
+    def _panel(self, slot: Index) -> SsaValue:
+        return self.kernel.pointer(self.right, slot * (self.steps * self.microkernel.depth))
+
     def _scaled(self, total: SsaValue, slot: Index) -> SsaValue:
         if self.packed and self.packed.affine:
             scale, offset = (self.kernel.read_vector(view, slot) for view in self.packed.affine)
@@ -154,6 +189,7 @@ class _Driver:
     def _sum(
         self,
         rows: list[SsaValue],
+        last: SsaValue,
         bounds: list[tuple[Index, Index]],
         batch: Index,
         column: Index,
@@ -168,7 +204,7 @@ class _Driver:
         vector_bytes = kernel.lanes * microkernel.depth * right.dtype.itemsize
         step_bytes: Dim
         if self.packed:
-            panel = kernel.pointer(right, slot * (self.steps * microkernel.depth))
+            panel = self._panel(slot)
             step_bytes = len(counts) * vector_bytes
         else:
             panel = kernel.pointer(right, offset_of(right, {tuple(range(right.rank - 2)): batch}) + column)
@@ -197,7 +233,7 @@ class _Driver:
             consecutive = run.stride == microkernel.depth
             for index, group, totals in microkernel.turns(kernel, run.length, state, consecutive=consecutive):
                 if self.left_pace:
-                    following = kernel.address(rows[-1], shift * self.left.dtype.itemsize + self.row_bytes)
+                    following = kernel.address(last, shift * self.left.dtype.itemsize + self.row_bytes)
                     kernel.prefetch(kernel.address(following, index, self.left_pace))
                 accumulate(totals, shift + index * run.stride, step * run.length + index, group)
 

@@ -12,6 +12,7 @@ from lowtide.kernels.machine.amx import ROW_BYTES, TileMicrokernel, request_tile
 from lowtide.kernels.machine.instruction_set import InstructionSet
 from lowtide.kernels.machine.microkernel import LongSums, Microkernel
 from lowtide.kernels.machine.model import MachineModel
+from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import SsaValue
 
@@ -170,6 +171,9 @@ class X86(InstructionSet):
         if "avx512bf16" in self.features and cpu.startswith("znver"):
             floats = self.float_microkernel
             found.append(replace(floats, left=BFLOAT16, right=BFLOAT16, depth=2, instruction=_dot_of_bfloat16))
+        # Zen has two adders of its own. With AVX2's few registers, a tile would wait for its loads instead.
+        if self._has_avx512 and cpu.startswith("znver"):
+            found.append(PairedMicrokernel(self.lanes, self.registers, self.row_pointers))
         if "amx-tile" in self.features:
             for left, right, dot in ((UINT8, INT8, _dot_of_bytes), (BFLOAT16, BFLOAT16, _dot_of_bfloat16)):
                 depth = ROW_BYTES // left.itemsize

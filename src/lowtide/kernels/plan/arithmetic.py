@@ -13,7 +13,8 @@ from lowtide.ir.dims import usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8, INT16
 from lowtide.kernels.machine.microkernel import LongSums, Microkernel
-from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
+from lowtide.kernels.plan.balancing import product_cycles
+from lowtide.kernels.plan.tiles import ProductShape
 from lowtide.kernels.plan.unfolding import must_unfold, shares_lines, unfold_cycles
 from lowtide.kernels.plan.winograd.choice import can_transform, winograd_cycles
 from lowtide.kernels.plan.winograd.planes import plane_windows
@@ -129,8 +130,7 @@ def _cycles(layer: _Layer, microkernel: Microkernel, processor: Processor) -> fl
         copying += rows * layer.groups * layer.channels / microkernel.lanes / model.arithmetic_rate + model.call_cycles
     width = layer.sizes[-1] if layer.sizes else rows
     shape = ProductShape(rows, layer.columns, steps, width, is_even=layer.is_even or unfolds)
-    weight_bytes = steps * microkernel.depth * layer.columns * microkernel.right.itemsize
-    cycles = layer.groups * with_weights(model, choose_tile(model, microkernel, shape).cycles, weight_bytes) + copying
+    cycles = layer.groups * product_cycles(processor, microkernel, shape, terms // run) + copying
     if can_transform(microkernel) and layer.groups == 1 and 0 < len(layer.windows) <= 3:
         return min(cycles, _winograd_cycles(layer, microkernel, processor))
     return cycles

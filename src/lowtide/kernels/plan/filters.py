@@ -53,4 +53,4 @@ class Filters:
             return self.values.transpose(0, *depth_order).reshape(groups, shape[2], shape[1]).swapaxes(1, 2)
 
         bias, scales = (None if it is None else it.reshape(groups, -1) for it in (self.bias, self.scales))
-        return Matrices(shape, values, bias, scales, self.has_gaps)
+        return Matrices(shape, values, bias, scales, self.has_gaps, filters=self.values)

@@ -20,7 +20,8 @@ class Matrices:
     """Constant right operands. `values` makes them, batch by depth by column; the rest is batch by column.
 
     With `scales`, the values are int8 steps. With `has_gaps`, a negative zero stands where there is no weight at all.
-    `panels` has each way in which the values are packed so far, for layers that share a weight.
+    `panels` has each way in which the values are packed so far, for layers that share a weight. `filters` are the
+    layer's own weights, output channels first.
     """
 
     shape: tuple[int, int, int]
@@ -29,6 +30,7 @@ class Matrices:
     scales: np.ndarray | None = None
     has_gaps: bool = False
     panels: dict[Hashable, View] = field(default_factory=dict)
+    filters: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

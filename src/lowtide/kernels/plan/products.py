@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from lowtide.ir import Sliding
@@ -13,14 +14,16 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.views import View, merge_axes
+from lowtide.kernels.plan.balancing import Balancing, can_balance, pack_balanced, paired_microkernel, paired_tile
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.packing import Matrices, Packed, pack_matrices
 from lowtide.kernels.plan.stage import Access, Stage, WorkAxis
-from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile
+from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile, with_weights
 from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.processor import Processor
 
 _LEAST_CHUNK_TILES = 4
+_WORTH_PAIRING = 0.95  # of the time that a product takes without
 # A tile is chosen as if dynamic sizes were these: rows that every height divides, in lines that none does. Columns
 # are taken to be few, since those that remain go one vector at a time.
 _ANY_ROWS = 720_720
@@ -82,7 +85,8 @@ class Extents(NamedTuple):
 class ProductPlan:
     """`loops` are those of the sum, with the innermost counting the microkernel's steps.
 
-    `chunk` rows meet every block of columns before the next rows do, so that they stay in cache.
+    `chunk` rows meet every block of columns before the next rows do, so that they stay in cache. With `balancing`, the
+    microkernel reads a copy of them.
     """
 
     product: Product
@@ -93,6 +97,7 @@ class ProductPlan:
     chunk: int
     right: View
     packed: Packed | None
+    balancing: Balancing | None = None
 
     @property
     def block(self) -> int:
@@ -124,18 +129,40 @@ def _shape(product: Product, steps: Dim) -> Extents:
     )
 
 
-def _choose_tile(processor: Processor, microkernel: Microkernel, shape: Extents, *, is_alone: bool) -> Tile:
+def _choose_tile(product: Product, shape: Extents, choose: Callable[[ProductShape], Tile]) -> Tile:
     def taken(dim: Dim, stand_in: int) -> int:
         return min(upper_bound(dim), stand_in) if isinstance(dim, Symbolic) else dim
 
-    rows, columns = taken(shape.rows, _ANY_ROWS), taken(shape.columns, _ANY_VECTORS * microkernel.lanes)
+    rows, columns = taken(shape.rows, _ANY_ROWS), taken(shape.columns, _ANY_VECTORS * product.microkernel.lanes)
     has_one_pointer = isinstance(shape.row_bytes, int)
     width = shape.width if has_one_pointer and isinstance(shape.width, int) else _ANY_WIDTH
-    typical = ProductShape(
-        rows, columns, usual(shape.steps), width, taken(shape.row_bytes, 0), shape.is_even and has_one_pointer, is_alone
-    )
-    tile = choose_tile(processor.model, microkernel, typical)
+    row_bytes, is_even = taken(shape.row_bytes, 0), shape.is_even and has_one_pointer
+    tile = choose(ProductShape(rows, columns, usual(shape.steps), width, row_bytes, is_even, product.batches == 1))
     return tile._replace(cycles=tile.cycles * (usual(shape.rows) / rows) * (usual(shape.columns) / columns))
+
+
+def _paired_plan(product: Product, processor: Processor, plain: Tile) -> ProductPlan | None:
+    """None unless it is legal, and worth its longer code."""
+    microkernel, right, model = paired_microkernel(processor, product.microkernel), product.right, processor.model
+    if not (microkernel and isinstance(right, Matrices)) or right.filters is None or right.has_gaps:
+        return None
+    if product.formula.integer_limits or product.depth[-1].stride != 1:
+        return None
+    terms = right.shape[1]
+    runs, steps = terms // static(product.depth[-1].length), ceil_div(terms, microkernel.depth)
+    tile = _choose_tile(product, _shape(product, terms), partial(paired_tile, model, microkernel, runs=runs))
+    cycles, plain_cycles = (with_weights(model, it.cycles, terms * right.shape[2] * 4) for it in (tile, plain))
+    shape, block = _shape(product, steps), tile.vectors * microkernel.lanes
+    is_packed = (microkernel, block) in right.panels  # for an earlier layer with the same weights
+    if cycles > _WORTH_PAIRING * plain_cycles or not (is_packed or can_balance(right.filters)):
+        return None
+    packed, factors = pack_balanced(right, microkernel, block)
+    chunk = tile.rows
+    if upper_bound(shape.columns) > block and packed.panels.nbytes // right.shape[0] > model.resident_bytes:
+        chunk *= max(model.private_cache // 4 // (terms * 4) // tile.rows, _LEAST_CHUNK_TILES)
+    balancing = Balancing.of(factors, min(chunk, upper_bound(shape.rows)) + tile.rows, microkernel.lanes)
+    loops = [Run(steps, microkernel.depth)]
+    return ProductPlan(product, microkernel, shape, loops, tile, chunk, packed.panels, packed, balancing)
 
 
 def _plan(product: Product, processor: Processor) -> ProductPlan:
@@ -143,7 +170,9 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
     shape = _shape(product, multiplied(run.length for run in loops))
-    tile = _choose_tile(processor, microkernel, shape, is_alone=product.batches == 1)
+    tile = _choose_tile(product, shape, partial(choose_tile, model, microkernel))
+    if paired := _paired_plan(product, processor, tile):
+        return paired
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):
@@ -184,9 +213,11 @@ def product_stage(name: str, product: Product, source: Access, processor: Proces
     rights = plan.packed.views if plan.packed else [plan.right]
     # The model's rates are fitted with the left operand charged for one term of each row.
     reads = [replace(source, charged=product.left.nbytes), *map(Access, rights), *formula.accesses]
+    if plan.balancing:
+        reads.append(Access(plan.balancing.rows, charged=0))
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
-    batches = usual(product.batches)
-    by_columns = plan.right.nbytes // batches > usual(plan.shape.rows) * usual(plan.loops[-1].length) * 4
+    batches, run_steps = usual(product.batches), ceil_div(usual(product.depth[-1].length), product.microkernel.depth)
+    by_columns = plan.right.nbytes // batches > usual(plan.shape.rows) * run_steps * 4
     has_bands = plan.packed is not None and len(axes) > 1 and axes[0] == 0
     return Stage(
         f"{name} {plan.tile.rows}x{plan.block}",

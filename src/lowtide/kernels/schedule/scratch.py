@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from lowtide.errors import FormatError
-from lowtide.ir.dims import usual
+from lowtide.ir.dims import static, usual
 from lowtide.ir.memory import Lifetime, align, plan_memory
 from lowtide.kernels.abi import BUFFER_ALIGNMENT, Region
 from lowtide.kernels.deferred import Amount, deferred, greatest, greatest_of, if_below, least
@@ -93,6 +93,9 @@ def _place_thread_memory(steps: Sequence[Step]) -> Scratch:
     def uses(step: Step, sizes: Mapping[Buffer, Amount]) -> list[dict[Buffer, Amount]]:
         return [{buffer: sizes[buffer] for buffer in stage.traffic if buffer in sizes} for stage in step.stages]
 
+    # What a kernel needs only during a call comes first, and so has no offset.
+    rooms = (static(it.size) for step in steps for it in step.buffers if it.region == Region.THREAD)
+    start = align(max(rooms, default=0), BUFFER_ALIGNMENT)
     offsets: dict[Buffer, Amount] = {}
     size: Amount = BUFFER_ALIGNMENT
     for step in (step for step in steps if step.local):
@@ -103,8 +106,9 @@ def _place_thread_memory(steps: Sequence[Step]) -> Scratch:
             if isinstance(own.size, int)
             else BUFFER_ALIGNMENT + sum(align(it, BUFFER_ALIGNMENT) for it in step.local_limits.values())
         )
-        offsets, size = offsets | own.offsets, greatest(size, most)
-    return Scratch(offsets, size)
+        offsets |= {buffer: offset + start for buffer, offset in own.offsets.items()}
+        size = greatest(size, most)
+    return Scratch(offsets, size + start)
 
 
 @dataclass(frozen=True)

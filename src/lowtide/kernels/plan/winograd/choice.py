@@ -12,8 +12,8 @@ from lowtide.ir.dims import Shape, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
-from lowtide.kernels.machine.model import MachineModel
-from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
+from lowtide.kernels.plan.balancing import product_cycles
+from lowtide.kernels.plan.tiles import ProductShape, with_weights
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
@@ -59,13 +59,12 @@ def can_transform(microkernel: Microkernel) -> bool:
 
 
 def _product_cycles(
-    model: MachineModel, microkernel: Microkernel, rows: int, columns: int, terms: int, width: int
+    processor: Processor, microkernel: Microkernel, rows: int, columns: int, terms: int, width: int
 ) -> float:
     if rows < microkernel.heights[0]:
         return math.inf
-    shape = ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
-    return with_weights(
-        model, choose_tile(model, microkernel, shape).cycles, terms * columns * microkernel.right.itemsize
+    return product_cycles(
+        processor, microkernel, ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
     )
 
 
@@ -94,7 +93,7 @@ def _cycles_at(
             model, arithmetic, tiling.down.taps * tiling.across.taps * channels * columns * FLOAT32.itemsize
         )
     else:
-        products = tiling.positions * _product_cycles(model, microkernel, tiles, columns, channels, across)
+        products = tiling.positions * _product_cycles(processor, microkernel, tiles, columns, channels, across)
     transforms = sum(transform_cycles(tiles * tiling.positions, count, processor) for count in (channels, columns))
     uneven = (images * down % 2) / (images * down) / 4  # threads that share rows of tiles want an even number
     return (products + transforms) * (1 + uneven)
@@ -109,7 +108,7 @@ def _cycles(processor: Processor, microkernel: Microkernel, shape: Shape, channe
 
 def _direct_cycles(processor: Processor, microkernel: Microkernel, shape: tuple[int, ...], terms: int) -> float:
     images, columns, height, width = shape
-    return _product_cycles(processor.model, microkernel, images * height * width, columns, terms, width)
+    return _product_cycles(processor, microkernel, images * height * width, columns, terms, width)
 
 
 @cache

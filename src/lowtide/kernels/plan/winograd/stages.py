@@ -87,7 +87,7 @@ def _product_stage(
         microkernel,
         left,
         [Run(shape[1], 1)],
-        Matrices(shape, filters),
+        Matrices(shape, filters, filters=weight),
         (0, 1, 2),
         4,
         batch_axes=(3,),
