@@ -34,20 +34,22 @@ class Balancing:
     """`factors` has one for each batch and term. A chunk's balanced `rows` lie in the thread's own memory.
 
     So do `sizes`, by which each row's sums are to be multiplied, and `excesses`, which must then be subtracted.
+    `cycles` are those of balancing one batch.
     """
 
     factors: View
     rows: View
     sizes: View
     excesses: View
+    cycles: float
 
     @staticmethod
-    def of(factors: View, rows: int, lanes: int) -> Balancing:
+    def of(factors: View, rows: int, lanes: int, cycles: float) -> Balancing:
         """Rows are an odd number of vectors apart, which spreads them over the cache's sets."""
         stride, count = (factors.shape[1] // lanes | 1) * lanes, align(rows, lanes) + lanes
         memory = dense((2 * count + rows * stride,), FLOAT32, region=Region.THREAD)
         balanced = replace(memory, offset=2 * count, shape=(rows, stride), strides=(stride, 1))
-        return Balancing(factors, balanced, memory.sliced(0, 0, count), memory.sliced(0, count, count))
+        return Balancing(factors, balanced, memory.sliced(0, 0, count), memory.sliced(0, count, count), cycles)
 
 
 def paired_microkernel(processor: Processor, plain: Microkernel) -> PairedMicrokernel | None:
@@ -56,12 +58,15 @@ def paired_microkernel(processor: Processor, plain: Microkernel) -> PairedMicrok
     return next(found, None) if plain.right == FLOAT32 else None
 
 
+def balancing_cycles(rows: int, terms: int, runs: int, lanes: int) -> float:
+    return rows * (runs * ceil_div(terms // runs, lanes) * _VECTOR_CYCLES + _ROW_CYCLES)
+
+
 def paired_tile(model: MachineModel, microkernel: Microkernel, shape: ProductShape, runs: int) -> Tile:
     """For a product whose `steps` are single terms, in so many `runs`. Its cycles include balancing the rows."""
-    steps, vectors = ceil_div(shape.steps, microkernel.depth), runs * ceil_div(shape.steps // runs, microkernel.lanes)
+    steps = ceil_div(shape.steps, microkernel.depth)
     tile = choose_tile(model, microkernel, shape._replace(steps=steps, row_bytes=0, is_even=True))
-    repeats = 2 if shape.is_alone and shape.rows < shape.columns else 1  # by threads that share the columns
-    return tile._replace(cycles=tile.cycles + repeats * shape.rows * (vectors * _VECTOR_CYCLES + _ROW_CYCLES))
+    return tile._replace(cycles=tile.cycles + balancing_cycles(shape.rows, shape.steps, runs, microkernel.lanes))
 
 
 def product_cycles(processor: Processor, microkernel: Microkernel, shape: ProductShape, runs: int = 1) -> float:

@@ -14,7 +14,14 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.views import View, merge_axes
-from lowtide.kernels.plan.balancing import Balancing, can_balance, pack_balanced, paired_microkernel, paired_tile
+from lowtide.kernels.plan.balancing import (
+    Balancing,
+    balancing_cycles,
+    can_balance,
+    pack_balanced,
+    paired_microkernel,
+    paired_tile,
+)
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.packing import Matrices, Packed, pack_matrices
 from lowtide.kernels.plan.stage import Access, Stage, WorkAxis
@@ -159,8 +166,11 @@ def _paired_plan(product: Product, processor: Processor, plain: Tile) -> Product
     packed, factors = pack_balanced(right, microkernel, block)
     chunk = tile.rows
     if upper_bound(shape.columns) > block and packed.panels.nbytes // right.shape[0] > model.resident_bytes:
-        chunk *= max(model.private_cache // 4 // (terms * 4) // tile.rows, _LEAST_CHUNK_TILES)
-    balancing = Balancing.of(factors, min(chunk, upper_bound(shape.rows)) + tile.rows, microkernel.lanes)
+        # Each chunk reads all the weights, so one that they outweigh may fill more of the cache.
+        room = model.private_cache // (2 if packed.panels.nbytes // right.shape[0] > model.private_cache // 2 else 4)
+        chunk *= max(room // (terms * 4) // tile.rows, _LEAST_CHUNK_TILES)
+    cycles = balancing_cycles(usual(shape.rows), terms, runs, microkernel.lanes)
+    balancing = Balancing.of(factors, min(chunk, upper_bound(shape.rows)) + tile.rows, microkernel.lanes, cycles)
     loops = [Run(steps, microkernel.depth)]
     return ProductPlan(product, microkernel, shape, loops, tile, chunk, packed.panels, packed, balancing)
 
@@ -200,10 +210,11 @@ def _work(plan: ProductPlan) -> list[WorkAxis]:
         batches = WorkAxis("batches", product.batch_axes, product.batches)
     else:
         batches = WorkAxis("batches", (product.column_axis,), product.groups, unit=shape.columns)
+    setup = plan.balancing.cycles * usual(product.batches) if plan.balancing else 0
     return [
         batches,
         WorkAxis("rows", product.row_axes, shape.rows, rows, steps_back=plan.is_ragged, is_exact=len(plan.heights) > 1),
-        WorkAxis("columns", (product.column_axis,), shape.columns, plan.block),
+        WorkAxis("columns", (product.column_axis,), shape.columns, plan.block, setup=setup),
     ]
 
 

@@ -28,7 +28,7 @@ class WorkAxis:
 
     A cell of the output belongs to index `flat // unit % size`, where `flat` is its row-major index over `axes`.
     With `steps_back`, a span may start and end anywhere: its last granule moves back to end where the span does.
-    If it `is_exact` too, it never moves back past the span's start.
+    If it `is_exact` too, it never moves back past the span's start. Every span repeats `setup` of its stage's cycles.
     """
 
     name: str
@@ -38,6 +38,7 @@ class WorkAxis:
     unit: Dim = 1
     steps_back: bool = False
     is_exact: bool = False
+    setup: float = 0
 
     @property
     def is_whole(self) -> bool:

@@ -99,7 +99,8 @@ class StepCosts:
         by_matrix = has_bands and stage.flops != 0 and main == stage.work[0].name
         shares_weights = share == Share.CHANNELS or by_matrix or not has_bands
         weights = stage.weight_bytes * (busiest if shares_weights else 1)
-        cycles = max(stage.cycles * busiest, weights / self.weight_rate) + self._output(stage)
+        repeated = sum(axis.setup * (known(division.parts[axis.name]) - 1) for axis in stage.work) / self.threads
+        cycles = max(stage.cycles * busiest + repeated, weights / self.weight_rate) + self._output(stage)
 
         sources = (buffer for buffer in stage.traffic if buffer is not stage.output.buffer)
         read = sum(stage.traffic[buffer] for buffer in sources if buffer.region == Region.ARENA)
@@ -130,9 +131,10 @@ class StepCosts:
                 return
             width = known(nth_span(*slices, 0)[1]) / slices.channels if slices and link.sliced else 1
             first, end = map(known, demand.rows(link))
-            fraction = (end - first) / static(banding.height) / images * width
+            rows = (end - first) / static(banding.height) / images
+            fraction, repeated = rows * width, (1 - width) * (banding.channels.setup if banding.channels else 0)
 
-            arithmetic = stage.cycles * fraction * banding.overwork(end - first) + model.call_cycles
+            arithmetic = (stage.cycles * fraction + repeated * rows) * banding.overwork(end - first) + model.call_cycles
             own_weights = stage.weight_bytes * width
             streaming = own_weights / model.shared_rate
             cold += max(arithmetic, own_weights / self.weight_rate)

@@ -103,7 +103,7 @@ def _divisions(stage: Stage, threads: Amount, per_thread: Amount) -> Iterator[Di
         size = deferred(axis.size)
         granules = ceil_div(size, axis.granule)
         largest = least(ceil_div(granules, waiting) * axis.granule, size)
-        finer = least(greatest(granules // (2 * waiting), 1), per_thread)
+        finer = least(greatest(granules // (2 * waiting), 1), 1 if axis.setup else per_thread)
         yield Division(parts | {name: least(granules, waiting * finer)}, largest * waiting * WHOLE // (size * threads))
         parts[name] = if_below(0, size % axis.granule, 1, defer("gcd", granules, waiting))
         waiting //= parts[name]
