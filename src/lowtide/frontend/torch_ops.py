@@ -54,7 +54,7 @@ def differentiable(op: ops.Op, operands: Sequence[Any]) -> Tensor | None:
             return _moved(op, x, operands)
         case ops.Conv(windows, groups, False) if len(windows) <= 3 and x.numel():
             return _convolved(windows, groups, *operands)
-        case ops.Linear(rounds_rows):
+        case ops.Linear(rounds_rows) if isinstance(operands[1], Tensor):  # weights to be packed may be bfloat16
             return functional.linear(_rows_rounded(x) if rounds_rows and x.numel() else x, *operands[1:])
         case ops.MatMul():
             return x @ operands[1]
