@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from lowtide.quantize.options import Quantization
     from lowtide.report import Report
     from lowtide.runtime.model import Model, load
+    from lowtide.runtime.preprocessing import Preprocessing
 
-__all__ = ["LowtideError", "Model", "Program", "Quantization", "Report", "compile", "export_c", "load"]
+__all__ = ["LowtideError", "Model", "Preprocessing", "Program", "Quantization", "Report", "compile", "export_c", "load"]
 
 # Each is imported when it is first used, so that `import lowtide` is immediate.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "export_c": "c_export",
     "load": "runtime.model",
     "Model": "runtime.model",
+    "Preprocessing": "runtime.preprocessing",
     "Program": "program",
     "Quantization": "quantize.options",
     "Report": "report",

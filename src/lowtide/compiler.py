@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from lowtide.datasets import CalibrationFiles
 from lowtide.errors import LowtideError, UnsupportedError, naming_method
 from lowtide.forking import delaying_fork
 from lowtide.formats import pte
-from lowtide.ir import Graph, ops
+from lowtide.ir import Graph, TensorType, ops
 from lowtide.ir.limits import check_limits
 from lowtide.ir.sections import Function, has_sections, in_sections
 from lowtide.ir.signature import DEFAULT_METHOD, STATE_PREFIX, Signature
@@ -25,6 +28,7 @@ from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quant
 from lowtide.quantize.heads import head_of, with_head
 from lowtide.quantize.packing import BITS, Packer, packed_precision
 from lowtide.quantize.streams import StreamCalibration, with_own_types
+from lowtide.runtime.preprocessing import Preprocessing
 from lowtide.targets import FLOAT_PRECISIONS, TARGETS, choose_precision, get_target, listing
 from lowtide.targets.base import Target
 from lowtide.targets.emission import Placed, emit_methods
@@ -40,12 +44,13 @@ def compile(
     example_inputs: Any = None,
     target: str = "cpu",
     precision: str | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | os.PathLike[str] | CalibrationFiles | None = None,
     dynamic_shapes: Any = None,
     rewrites: bool = True,
     *,
     example_kwargs: dict[str, Any] | None = None,
     quantization: Quantization | None = None,
+    preprocessing: Preprocessing | Mapping[str, Preprocessing | None] | None = None,
     **options: Any,
 ) -> Program:
     """Compile an `nn.Module`, an `ExportedProgram` or the path of a `.pt2` file.
@@ -55,11 +60,14 @@ def compile(
     use it if it is given. These four follow `quantization`, and raise `AccuracyError` if the result would be unusable.
     With `rewrites=False`, only what the target runs as it stands is delegated. `options` are the target's own.
 
-    A dictionary of models gives a program with those methods. `example_inputs`, `calibration`, `dynamic_shapes` and
-    `example_kwargs` are then dictionaries by method too.
+    `calibration` may also be the path of a folder of images, or of a `.npy` or `.npz` file. `preprocessing` says how
+    an image becomes the input, and is kept in the file. One of timm's networks brings its own.
+
+    A dictionary of models gives a program with those methods. `example_inputs`, `calibration`, `dynamic_shapes`,
+    `example_kwargs` and `preprocessing` are then dictionaries by method too.
     """
     provisional = get_target(target, precision, **options)  # a mistake here should not wait for the export
-    sources = _by_method(_Source(model, example_inputs, dynamic_shapes, example_kwargs, calibration))
+    sources = _by_method(_Source(model, example_inputs, dynamic_shapes, example_kwargs, calibration, preprocessing))
     exported = {}
     for name, source in sources.items():
         with naming_method(name, sources):
@@ -76,11 +84,12 @@ def compile(
             graph, signature = methods.pop(name)
             check_shapes(graph, chosen)
             own = "w8" if stored == precision == "w4" and stored_precision(graph) == "w8" else precision
-            graph, accuracy = quantize_method(graph, signature, chosen, own, source.calibration, quantization, shared)
+            batches = source.batches(input_types(graph, signature))
+            graph, accuracy = quantize_method(graph, signature, chosen, own, batches, quantization, shared)
             if accuracy:
                 accuracy.require_usable()
             with _collector_paused():
-                placed[name] = Placed(place(graph, chosen, rewrites), signature, accuracy)
+                placed[name] = Placed(place(graph, chosen, rewrites), signature, accuracy, source.images)
     with _collector_paused():
         emitted = emit_methods({name: placed[name] for name in sources}, precision)
         del graph, placed, shared  # so that their weights are not held beside both the payloads and the file
@@ -95,6 +104,18 @@ class _Source(NamedTuple):
     dynamic_shapes: Any
     example_kwargs: Any
     calibration: Any
+    preprocessing: Any
+
+    @property
+    def images(self) -> Preprocessing | None:
+        if not isinstance(self.preprocessing, Preprocessing | None):
+            raise LowtideError(f"preprocessing must be a lowtide.Preprocessing, not {self.preprocessing!r:.100}")
+        return self.preprocessing or Preprocessing.of_model(self.model)
+
+    def batches(self, types: dict[str, TensorType]) -> Any:
+        given = self.calibration
+        files = CalibrationFiles(Path(given)) if isinstance(given, os.PathLike) else given
+        return files.batches(types, self.images) if isinstance(files, CalibrationFiles) else given
 
 
 def _by_method(given: _Source) -> dict[str, _Source]:
@@ -148,6 +169,12 @@ def import_models(exported: Mapping[str, Any], target: Target | None) -> dict[st
 
 def import_model(exported: Any, target: Target | None = None) -> tuple[Graph, Signature]:
     return import_models({DEFAULT_METHOD: exported}, target)[DEFAULT_METHOD]
+
+
+def input_types(graph: Graph, signature: Signature) -> dict[str, TensorType]:
+    """Of the inputs that a caller gives, which leaves out the state."""
+    given = graph.inputs[: len(signature.input_names)]
+    return {node.op.label: node.type for node in given if isinstance(node.op, ops.Input)}
 
 
 def stored_precision(graph: Graph) -> str | None:
@@ -230,13 +257,13 @@ def quantize_method(
     names = [*signature.output_names, *(STATE_PREFIX + tensor.name for tensor in signature.written)]
     if calibration is None or not (signature.state or has_sections(graph)):
         return run(graph, calibration=calibration, output_names=names)
+    graph = without_scans(graph)
     stream = StreamCalibration(graph, signature, shared.state, _simulated)
     batches = stream.batches(calibration) if signature.state else calibration
     if not has_sections(graph):
         quantized, accuracy = run(graph, calibration=batches, output_names=names)
         plain_state = with_own_types(quantized, graph, options, len(signature.input_names), len(signature.output_names))
         return plain_state, accuracy and stream.judged(quantized, accuracy, options)
-    graph = without_scans(graph)
     if not (head := head_of(graph)).outputs or options.integer_io or options.channels_last_io:
         raise UnsupportedError(
             "where sizes depend on values, only the layers before them are quantized: the model needs such a layer, "

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 
 MIN_SNR = 10.0  # decibels; by default, a quantized result below this is an `AccuracyError`
+CALIBRATION_IMAGES = 256  # that are drawn from a folder by default; each further one takes as long, and adds little
 
 
 class LowtideError(Exception):

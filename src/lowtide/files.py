@@ -1,37 +1,70 @@
-"""Writing a file so that a failure leaves the earlier one whole."""
+"""Writing a file so that a failure leaves the earlier one whole, and nothing else behind."""
 
 from __future__ import annotations
 
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from lowtide.errors import LowtideError
+
+_OWN_DESCRIPTORS = Path("/proc/self/fd")
 
 
 def write_atomically(
     path: str | os.PathLike[str], *parts: bytes | bytearray | memoryview, durable: bool = True
 ) -> None:
-    """Write beside `path`, then rename. A link is followed, and a device or pipe is written to as it is.
+    with atomic_file(path, durable) as file:
+        file.writelines(parts)
+
+
+@contextmanager
+def atomic_file(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole. A link is followed, and a pipe is written to as it is.
 
     Unless `durable`, a power cut may cost the earlier file too.
     """
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise LowtideError(f"cannot write to {path!r}: it is not a path")
+    if os.fspath(path).endswith(os.sep):
+        raise LowtideError(f"cannot write {path}: it names a folder, and not a file")
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
     try:
         if Path(path).exists() and not Path(path).is_file():
-            Path(path).write_bytes(b"".join(parts))
+            with Path(path).open("wb") as pipe:
+                yield pipe
             return
         try:
-            with partial.open("xb") as file:
-                file.writelines(parts)
+            nameless = _open_nameless(final.parent)
+            with nameless or partial.open("xb") as file:
+                yield file
                 file.flush()
                 if durable and final.exists():
                     os.fsync(file.fileno())
+                if nameless:
+                    with suppress(FileExistsError):
+                        _give_name(file, final)
+                        return
+                    _give_name(file, partial)  # no call both names a file and replaces another
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise LowtideError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _open_nameless(folder: Path) -> IO[bytes] | None:
+    """A file that vanishes if the process is killed. Linux has them, on most file systems."""
+    if hasattr(os, "O_TMPFILE") and _OWN_DESCRIPTORS.is_dir():
+        with suppress(OSError):
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _give_name(file: IO[bytes], path: Path) -> None:
+    # With a folder's descriptor, Python calls `linkat`, which alone follows the link. An absolute path ignores it.
+    os.link(_OWN_DESCRIPTORS / str(file.fileno()), path, src_dir_fd=file.fileno())

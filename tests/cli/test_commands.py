@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -9,29 +8,7 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide import cli
 from lowtide.targets import TARGETS
-
-
-@dataclass
-class Result:
-    status: int
-    text: str
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, folder):
-    """Runs `lowtide` in this process, in the folder with the files."""
-    monkeypatch.chdir(folder)
-
-    def run(*arguments):
-        with pytest.raises((SystemExit, lowtide.LowtideError)) as caught:
-            cli.app(list(map(str, arguments)))
-        if caught.type is SystemExit:
-            return Result(caught.value.code, "".join(capsys.readouterr()))
-        return Result(1, str(caught.value))
-
-    return run
 
 
 class Pair(nn.Module):

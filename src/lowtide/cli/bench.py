@@ -7,16 +7,17 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import AsJson, CompileOptions, InputFiles, MethodName, Threads, with_compile_options
+from lowtide.cli.options import AsJson, CompileOptions, ImageOptions, InputFiles, MethodName, Threads, spreading_options
 from lowtide.errors import LowtideError
 
 _WARM_UP_SECONDS = 0.2
 
 
-@with_compile_options
+@spreading_options
 def command(
     model: Annotated[str, typer.Argument(help="A .pte file, or a model to compile first: .pt2 or timm:NAME.")],
     options: CompileOptions,
+    images: ImageOptions,
     inputs: InputFiles = None,
     threads: Threads = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
@@ -27,7 +28,8 @@ def command(
     """Time a program on this machine. Without input files, it runs on random data."""
     import numpy as np
 
-    from lowtide.cli.tensors import random_inputs, read_inputs
+    from lowtide.datasets import read_inputs
+    from lowtide.datasets.made_up import random_inputs
     from lowtide.runtime.cpu.payloads import read_cpu_method
     from lowtide.runtime.cpu.profile import format_profile, profile_program
     from lowtide.runtime.model import chosen, load
@@ -36,13 +38,16 @@ def command(
     if model.startswith("timm:") or model.endswith(".pt2"):
         from lowtide.cli.models import by_method, compile_models
 
-        source = compile_models(by_method([model]), options).to_bytes()
+        source = compile_models(by_method([model]), options, images).to_bytes()
     elif options != CompileOptions():
         raise LowtideError(f"{model} is compiled already, so the options for compiling would have no effect")
     start = time.perf_counter()
     program = chosen(load(source, threads), method)
     loading = time.perf_counter() - start
-    arrays = read_inputs(inputs, program.inputs) if inputs else random_inputs(program.inputs)
+    if inputs:
+        arrays = next(read_inputs(inputs, program.inputs, images.over(program.preprocessing)).read()).arrays
+    else:
+        arrays = random_inputs(program.inputs)
     _times(lambda: program(*arrays), _WARM_UP_SECONDS)
     times = _times(lambda: program(*arrays), seconds)
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}

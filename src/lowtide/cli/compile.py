@@ -3,25 +3,33 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import CompileOptions, check_destination, with_compile_options
+from lowtide.cli.options import CompileOptions, ImageOptions, spreading_options
 
 
-@with_compile_options
+@spreading_options
 def command(
     models: Annotated[
         list[str], typer.Argument(help="A .pt2 file, or timm:NAME. For several methods, METHOD=MODEL for each.")
     ],
     options: CompileOptions,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: the model's name, as .pte.")] = None,
+    images: ImageOptions,
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", metavar="FILE", help="Or a folder, or - . Default: the model's name, as .pte."),
+    ] = ".",
 ) -> None:
     """Compile a model to a .pte file."""
+    from lowtide.cli.destinations import STANDARD_OUTPUT, destination, messages, opened, require_binary
     from lowtide.cli.models import TIMM_PREFIX, by_method, compile_models
 
     methods = by_method(models)
-    first = next(iter(methods.values()))
-    output = output or Path(Path(first.removeprefix(TIMM_PREFIX)).name.removesuffix(".pt2") + ".pte")
-    check_destination(output, *methods.values(), options.calibration)
-    program = compile_models(methods, options)
-    program.save(output)
-    print(program.report.summary())
-    print(f"Saved {output}")
+    name = Path(next(iter(methods.values())).removeprefix(TIMM_PREFIX)).name.removesuffix(".pt2")
+    path = destination(output, f"{name}.pte", *methods.values(), options.calibration)
+    require_binary(path)
+    program = compile_models(methods, options, images)
+    if path == STANDARD_OUTPUT:
+        with opened(path) as stream:
+            stream.write(program.to_bytes())
+    else:
+        program.save(path)
+    print(program.report.summary(), f"Saved {path}", sep="\n", file=messages(path))

@@ -1,10 +1,8 @@
 import os
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from lowtide.cli.options import check_destination
 from lowtide.errors import LowtideError
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -36,21 +34,21 @@ def command(
     no_rewrites: Annotated[bool, typer.Option("--no-rewrites", help="Delegate only what runs as it stands.")] = False,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", min=1, help="Default: one for each core.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds after which a case counts as hung.")] = 120,
-    json_file: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write every outcome.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the matrix as a page.")] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the matrix as a table.")] = None,
+    json_file: Annotated[str | None, typer.Option("--json", metavar="FILE", help="Write every outcome.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the matrix as a page.")] = None,
+    markdown: Annotated[str | None, typer.Option(metavar="FILE", help="Write the matrix as a table.")] = None,
 ) -> None:
     """Run generated operator cases on each flow. Exits 1 if any is wrong, and prints a minimal test for it."""
+    from lowtide.cli.destinations import destination, messages, write_text
     from lowtide.compiler import require_torch
-    from lowtide.files import write_atomically
     from lowtide.testing.flows import Flow, installed_flows
 
     names, dtypes = (flow or _SAMPLE_FLOWS, _DTYPES) if suite == "pytorch" else (flow or (), _FLOATS)
     flows = list(dict.fromkeys(map(Flow.parse, names))) or installed_flows()
     if not set(dtype or ()) <= set(dtypes):
         raise LowtideError(f"--dtype takes {', '.join(dtypes)}")
-    for path in (json_file, html, markdown):
-        check_destination(path)
+    wanted = {"json": json_file, "html": html, "md": markdown}
+    paths = {suffix: destination(given, f"conformance.{suffix}") for suffix, given in wanted.items() if given}
     require_torch()
     from lowtide.testing.cases import OPERATOR_CASES, Case, Sample, pooling_cases, sample_cases
     from lowtide.testing.conformance import run_conformance
@@ -70,8 +68,7 @@ def command(
     if not outcomes:
         raise LowtideError(f"no case matches {match!r} on these flows, so nothing ran")
     matrix = Matrix(outcomes, seed)
-    print(matrix.to_text())
-    for path, text in ((json_file, matrix.to_json), (html, matrix.to_html), (markdown, matrix.to_markdown)):
-        if path:
-            write_atomically(path, text().encode())
+    print(matrix.to_text(), file=messages(*paths.values()))
+    for suffix, path in paths.items():
+        write_text(path, {"json": matrix.to_json, "html": matrix.to_html, "md": matrix.to_markdown}[suffix]())
     raise typer.Exit(1 if any(outcome.status == "wrong" for outcome in outcomes) else 0)

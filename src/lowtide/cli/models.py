@@ -8,30 +8,38 @@ import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowtide import compiler
-from lowtide.cli.options import CompileOptions
-from lowtide.cli.tensors import read_tensors
+from lowtide.cli.options import CompileOptions, ImageOptions, sizes
+from lowtide.datasets.array_files import read_arrays
+from lowtide.datasets.images import is_images
 from lowtide.errors import LowtideError
 from lowtide.ir.signature import DEFAULT_METHOD
 from lowtide.program import Program
+from lowtide.runtime.preprocessing import Preprocessing
 from lowtide.targets import get_target
 
 TIMM_PREFIX = "timm:"
 
 
-def export_model(name: str, options: CompileOptions) -> Any:
+class Exported(NamedTuple):
+    program: Any
+    preprocessing: Preprocessing | None
+
+
+def export_model(name: str, options: CompileOptions, images: ImageOptions) -> Exported:
     get_target(options.target, options.precision, **options.target_options)  # a mistake should not wait for a download
+    if options.calibration and not options.calibration.exists():
+        raise LowtideError(f"cannot read {options.calibration}: No such file or directory")
     if name.startswith(TIMM_PREFIX):
-        return compiler.export(*_pretrained(name.removeprefix(TIMM_PREFIX), options.input_shape))
+        model, inputs = _pretrained(name.removeprefix(TIMM_PREFIX), options.input_shape)
+        preprocessing = images.over(Preprocessing.of_model(model))
+        return Exported(compiler.export(model, inputs), preprocessing)
     if options.input_shape:
         raise LowtideError("--input-shape is for timm:NAME; a .pt2 file has the shapes that it was exported with")
-    return compiler.export(name)
-
-
-def read_calibration(options: CompileOptions) -> Any:
-    return None if options.calibration is None else read_tensors(options.calibration)
+    preprocessing = images.over(None)
+    return Exported(compiler.export(name), preprocessing)
 
 
 def by_method(arguments: Sequence[str]) -> dict[str, str]:
@@ -48,36 +56,37 @@ def by_method(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def _calibration_by_method(methods: Collection[str], options: CompileOptions) -> Any:
-    """With several methods, each array's name starts with its method's and a dot."""
-    arrays = read_calibration(options)
-    if arrays is None or len(methods) == 1:
-        return dict.fromkeys(methods, arrays)
+    """With several methods, each array's name starts with its method's and a dot. Images serve them all."""
+    if options.calibration is None or len(methods) == 1 or is_images(options.calibration):
+        return dict.fromkeys(methods, options.calibration_files)
     grouped: dict[str, dict[str, Any]] = {}
-    for key, array in arrays.items():
+    for key, array in read_arrays(options.calibration).items():
         method, _, name = key.partition(".")
         if method not in methods:
-            raise LowtideError(f"name each array in {options.calibration} METHOD.INPUT, with one of {list(methods)}")
+            raise LowtideError(
+                f"{options.calibration} has the array {key!r}: name each METHOD.INPUT, with one of {list(methods)}"
+            )
         grouped.setdefault(method, {})[name] = array
     return grouped
 
 
-def compile_models(models: Mapping[str, str], options: CompileOptions) -> Program:
-    calibration = _calibration_by_method(models, options)
+def compile_models(models: Mapping[str, str], options: CompileOptions, images: ImageOptions) -> Program:
+    exported = {method: export_model(name, options, images) for method, name in models.items()}
+    preprocessing = {method: it.preprocessing for method, it in exported.items()}
     return compiler.compile(
-        {method: export_model(name, options) for method, name in models.items()},
+        {method: exported.pop(method).program for method in models},
         target=options.target,
         precision=options.precision,
-        calibration=calibration,
+        calibration=_calibration_by_method(models, options),
         rewrites=not options.no_rewrites,
         quantization=options.quantization,
+        preprocessing=preprocessing,
         **options.target_options,
     )
 
 
 def _pretrained(name: str, input_shape: str | None) -> tuple[Any, tuple[Any, ...]]:
-    sizes = input_shape.replace("x", ",").split(",") if input_shape else []
-    if sizes and not (len(sizes) == 4 and all(size.strip().isdecimal() and int(size) for size in sizes)):
-        raise LowtideError(f"--input-shape takes four sizes, such as 1,3,224,224, not {input_shape!r}")
+    shape = input_shape and sizes("--input-shape", input_shape, "1,3,224,224")
     if not importlib.util.find_spec("timm"):
         raise LowtideError("timm:NAME needs timm: pip install 'lowtide[timm]'")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -95,5 +104,4 @@ def _pretrained(name: str, input_shape: str | None) -> tuple[Any, tuple[Any, ...
         model = timm.create_model(name, pretrained=True).eval()
     except Exception as error:  # The hub's client has errors of many kinds.
         raise LowtideError(f"cannot get the weights of timm:{name}: {first_line(error)}") from error
-    shape = list(map(int, sizes)) or [1, *model.pretrained_cfg["input_size"]]
-    return model, (torch.zeros(shape),)
+    return model, (torch.zeros(shape or [1, *model.pretrained_cfg["input_size"]]),)

@@ -3,20 +3,41 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass, replace
+from operator import truediv
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from lowtide.errors import MIN_SNR, LowtideError
+from lowtide.errors import CALIBRATION_IMAGES, MIN_SNR, LowtideError
 
 if TYPE_CHECKING:
+    from lowtide.datasets import CalibrationFiles
     from lowtide.quantize import Quantization
+    from lowtide.runtime.preprocessing import Preprocessing
+
+_COUNTS = {2: "two", 4: "four"}
+
+
+def _source(text: str) -> Path:
+    return Path("/dev/stdin" if text == "-" else text)
+
+
+_source.__name__ = "path"  # which the help shows
+
 
 ModelName = Annotated[str, typer.Argument(help="A .pt2 file, or timm:NAME for a pretrained network.")]
+ProgramFile = Annotated[Path, typer.Argument(help="A .pte file, or - for standard input.", parser=_source)]
 InputFiles = Annotated[
-    list[Path] | None, typer.Argument(help="A .npy file for each input, in order, or one .npz with the inputs by name.")
+    list[Path] | None,
+    typer.Argument(
+        help="Images or folders of them; a .npy file for each input; or one .npz with the inputs by name.",
+        parser=_source,
+    ),
+]
+ClassNames = Annotated[
+    Path | None, typer.Option("--labels", metavar="FILE", help="A classifier's classes in order, one on each line.")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every core.")]
 MethodName = Annotated[str | None, typer.Option("--method", help="Which of the program's methods.")]
@@ -34,7 +55,13 @@ class CompileOptions:
         str | None,
         typer.Option("--precision", "-p", help="float, bfloat16, w8, w4, int8 or a16w8. Default: the target's first."),
     ] = None
-    calibration: Annotated[Path | None, typer.Option(help="Typical inputs to quantize with, as .npz or .npy.")] = None
+    calibration: Annotated[
+        Path | None,
+        typer.Option(help="Typical inputs to quantize with: a folder of images, .npz or .npy.", parser=_source),
+    ] = None
+    calibration_images: Annotated[
+        int, typer.Option(min=1, help="How many of a folder's images to calibrate on, chosen at random.")
+    ] = CALIBRATION_IMAGES
     no_rewrites: Annotated[bool, _flag("--no-rewrites", "Delegate only what the target runs as it stands.")] = False
     per_tensor: Annotated[bool, _flag("--per-tensor", "One weight scale a layer, not one a channel.")] = False
     symmetric: Annotated[bool, _flag("--symmetric", "Activations have zero point 0.")] = False
@@ -60,6 +87,12 @@ class CompileOptions:
     intermediates: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Arm: keep the .tosa, Vela and .vgf files here.")
     ] = None
+
+    @property
+    def calibration_files(self) -> "CalibrationFiles | None":
+        from lowtide.datasets import CalibrationFiles
+
+        return self.calibration and CalibrationFiles(self.calibration, self.calibration_images)
 
     @property
     def quantization(self) -> "Quantization | None":
@@ -88,29 +121,69 @@ class CompileOptions:
         return {name: value for name, value in given.items() if value is not None}
 
 
-def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread the command's `options` parameter into the fields of `CompileOptions`, for Typer to see."""
+@dataclass(frozen=True)
+class ImageOptions:
+    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Images: subtracted from pixels of 0 to 1.")] = None
+    std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Images: what they are then divided by.")] = None
+    fit: Annotated[
+        Literal["crop", "stretch", "pad"] | None, typer.Option(help="Images of other proportions. Default: crop.")
+    ] = None
+    crop: Annotated[float | None, typer.Option(help="Images: the share of each side to keep. Default: 1.")] = None
+    interpolation: Annotated[
+        Literal["nearest", "bilinear", "bicubic", "lanczos"] | None, typer.Option(help="Images. Default: bilinear.")
+    ] = None
+    image_size: Annotated[str | None, typer.Option(metavar="H,W", help="Images: for a dynamic input.")] = None
+
+    def over(self, known: "Preprocessing | None") -> "Preprocessing | None":
+        """What the model or the file brings, with these options in the place of its own."""
+        from lowtide.runtime.preprocessing import Preprocessing
+
+        given = {
+            "mean": self.mean and _numbers("--mean", self.mean),
+            "std": self.std and _numbers("--std", self.std),
+            "fit": self.fit,
+            "crop": self.crop,
+            "interpolation": self.interpolation,
+            "size": self.image_size and sizes("--image-size", self.image_size, "224,224"),
+        }
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return replace(known or Preprocessing(), **changes) if changes else known
+
+
+def _numbers(option: str, text: str) -> list[float]:
+    try:
+        return [functools.reduce(truediv, map(float, part.split("/"))) for part in _listed(text)]
+    except (ValueError, ZeroDivisionError):
+        raise LowtideError(
+            f"{option} takes numbers with commas between them, as in 0.5,0.5,0.5, not {text!r}"
+        ) from None
+
+
+def sizes(option: str, text: str, example: str) -> list[int]:
+    parts, count = _listed(text.replace("x", ",")), len(_listed(example))
+    if len(parts) != count or not all(part.isdecimal() and int(part) for part in parts):
+        raise LowtideError(f"{option} takes {_COUNTS[count]} sizes, such as {example}, not {text!r}")
+    return list(map(int, parts))
+
+
+def _listed(text: str) -> list[str]:
+    return text.strip("[]() ").replace(",", " ").split()
+
+
+def spreading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each parameter that is a dataclass into its fields, for Typer to see."""
+    parameters = inspect.signature(command, eval_str=True).parameters
+    groups = {name: it.annotation for name, it in parameters.items() if is_dataclass(it.annotation)}
 
     @functools.wraps(command)
     def spread(**arguments: Any) -> None:
-        options = CompileOptions(**{field.name: arguments.pop(field.name) for field in fields(CompileOptions)})
-        command(options=options, **arguments)
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
+        command(**arguments)
 
-    own = (p for p in inspect.signature(command).parameters.values() if p.name != "options")
-    parameters = [
-        p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *inspect.signature(CompileOptions).parameters.values())
-    ]
-    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    own = [it for name, it in parameters.items() if name not in groups]
+    spread_out = [it for group in groups.values() for it in inspect.signature(group).parameters.values()]
+    listed = [it.replace(kind=it.KEYWORD_ONLY) for it in (*own, *spread_out)]
+    spread.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in listed}
     return spread
-
-
-def check_destination(path: Path | None, *sources: Path | str | None) -> None:
-    """Say at once if a result could not be saved, or would replace what it is made from."""
-    if path is None:
-        return
-    if path.is_dir() or not path.parent.is_dir():
-        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-        raise LowtideError(f"cannot write {path}: {problem}")
-    if path.is_file() and any(source and Path(source).is_file() and path.samefile(source) for source in sources):
-        raise LowtideError(f"cannot write {path}: it is an input of this command")

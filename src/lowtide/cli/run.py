@@ -1,31 +1,43 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import InputFiles, MethodName, Threads, check_destination
+from lowtide.cli.options import (
+    ClassNames,
+    ImageOptions,
+    InputFiles,
+    MethodName,
+    ProgramFile,
+    Threads,
+    spreading_options,
+)
 
 
+@spreading_options
 def command(
-    program: Annotated[Path, typer.Argument(help="A .pte file.")],
+    program: ProgramFile,
+    images: ImageOptions,
     inputs: InputFiles = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .npy file, or .npz for several outputs. Default: print.")
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A .npy, .npz or .json file, or - . Default: print."),
     ] = None,
+    labels: ClassNames = None,
     threads: Threads = None,
     method: MethodName = None,
 ) -> None:
-    """Run a .pte file on this machine."""
-    from lowtide.cli.tensors import check_output_file, read_inputs, write_outputs
-    from lowtide.runtime.model import chosen, load
+    """Run a .pte file on this machine, on arrays or on each of some images."""
+    from lowtide.cli.destinations import destination
+    from lowtide.cli.programs import open_program
+    from lowtide.cli.results import output_format, print_results, save_results
+    from lowtide.datasets import read_inputs
+    from lowtide.datasets.classes import read_class_names
 
-    check_destination(output, program, *inputs or ())
-    model = chosen(load(program, threads), method)
-    if output:
-        check_output_file(output, list(model.outputs))
-    results = dict(zip(model.outputs, model.run(*read_inputs(inputs or (), model.inputs)), strict=True))
-    if output:
-        write_outputs(output, results)
-        return
-    for name, array in results.items():
-        print(f"{name}: {array.dtype.name}{list(array.shape)}\n{array}")
+    path = None if output is None else destination(output, "outputs.npz", program, *inputs or ())
+    class_names = read_class_names(labels) if labels else None
+    model = open_program(program, threads, method)
+    data = read_inputs(inputs or (), model.inputs, images.over(model.preprocessing))
+    if path:
+        save_results(path, output_format(path, model, data), model, data)
+    else:
+        print_results(model, data, class_names)

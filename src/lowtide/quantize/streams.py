@@ -13,6 +13,7 @@ from lowtide.ir.rewrite import transform
 from lowtide.ir.sections import Function
 from lowtide.ir.signature import Signature
 from lowtide.quantize.accuracy import Judgement, decibels
+from lowtide.quantize.axis_orders import boundary_orders
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.options import Quantization
 from lowtide.quantize.parts import label
@@ -86,14 +87,15 @@ class StreamCalibration:
 def with_own_types(quantized: Graph, original: Graph, options: Quantization, inputs: int, outputs: int) -> Graph:
     """Undo `integer_io` and `channels_last_io`, but for this many of the first inputs and outputs."""
     originals = dict(zip(quantized.inputs[inputs:], original.inputs[inputs:], strict=True))
+    orders = boundary_orders(original, options)
 
     def rebuild(node: Node, sources: list[Node]) -> Node:
         if node not in originals:
             return node.with_inputs(sources)
-        return build.quantize(build.transpose(originals[node], options.boundary_order(node.rank)), node.quant)
+        return build.quantize(build.transpose(originals[node], orders[originals[node]]), node.quant)
 
     def restored(node: Node, model: Node) -> Node:
-        return build.transpose(build.cast(node, model.dtype), ops.inverse(options.boundary_order(node.rank)))
+        return build.transpose(build.cast(node, model.dtype), ops.inverse(orders[model]))
 
     results = transform(quantized, rebuild).outputs
     return Graph(

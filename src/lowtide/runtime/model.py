@@ -17,6 +17,7 @@ from lowtide.report.methods import MethodsReport
 from lowtide.runtime.delegate import Runner
 from lowtide.runtime.inputs import checked_inputs
 from lowtide.runtime.methods import Method, read_methods
+from lowtide.runtime.preprocessing import Preprocessing
 from lowtide.runtime.reading import Source, read_file
 
 
@@ -56,6 +57,11 @@ class Model:
     def outputs(self) -> dict[str, TensorType]:
         manifest = self._method.manifest
         return dict(zip(manifest.signature.output_names, manifest.outputs, strict=True))
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How an image becomes the input, if that was known at compile time."""
+        return self._method.manifest.preprocessing
 
     @property
     def report(self) -> Report:

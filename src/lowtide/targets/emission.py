@@ -16,6 +16,7 @@ from lowtide.passes.partition import Partition
 from lowtide.quantize import Accuracy
 from lowtide.runtime.delegate import CPU_BACKEND
 from lowtide.runtime.manifest import write_manifest
+from lowtide.runtime.preprocessing import Preprocessing
 from lowtide.targets.base import Payload
 from lowtide.targets.describe import describe
 from lowtide.targets.outline import outline_blobs
@@ -30,6 +31,7 @@ class Placed(NamedTuple):
     placement: Placement
     signature: Signature
     accuracy: Accuracy | None
+    preprocessing: Preprocessing | None = None
 
 
 def emit_methods(methods: Mapping[str, Placed], precision: str) -> list[pte.StoredProgram]:
@@ -42,11 +44,11 @@ def emit_methods(methods: Mapping[str, Placed], precision: str) -> list[pte.Stor
     is_stock = all(payload.backend != CPU_BACKEND for payload in payloads.values())
     arena = StateArena([method.signature for method in methods.values()], is_stock)
     programs = []
-    for name, (placement, signature, accuracy) in methods.items():
+    for name, (placement, signature, accuracy, preprocessing) in methods.items():
         with naming_method(name, methods):
             program = _program(placement, signature, payloads, arena)
         report = describe(placement, signature, precision, payloads, program, accuracy)
-        manifest = write_manifest(name, placement.graph, signature, report)
+        manifest = write_manifest(name, placement.graph, signature, report, preprocessing)
         manifest |= outline_blobs(name, placement, signature, payloads)
         programs.append(replace(program, name=name, named_data={**program.named_data, **manifest}))
     return programs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,14 @@ class StatefulReference:
         self._exported = exported
         self._state = {tensor.name: tensor.initial.copy() for tensor in signature.state}
 
+    @cached_property
+    def _module(self) -> Any:
+        return self._exported.module(check_guards=False)
+
     def __call__(self, arrays: Sequence[np.ndarray], module: Any = None) -> list[np.ndarray]:
+        module = self._module if module is None else module
         if not self._state:
             return run_pytorch(self._exported, arrays, module)
-        module = self._exported.module(check_guards=False) if module is None else module
         restore = keep_buffers(module)
         try:
             for name, values in self._state.items():

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.ir.types import FLOATS
 from lowtide.quantize.accuracy import errors
+from lowtide.quantize.layer_errors import signal_to_noise as signal_to_noise
 
 # The error that rounding explains, as a fraction of a tensor's largest value.
 ROUNDING = {"float64": 1e-4, "float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -25,11 +26,39 @@ def rounding_error(expected: np.ndarray) -> float:
     return ROUNDING[expected.dtype.name] * max(largest(expected), 1e-2) if expected.dtype in FLOATS else 0.0
 
 
-def signal_to_noise(actual: np.ndarray, expected: np.ndarray) -> float:
-    """In decibels."""
-    signal = float(np.square(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0)).sum())
-    noise = float(np.square(errors(actual, expected)).sum())
-    return math.inf if not noise else 10 * math.log10(signal / noise) if signal / noise else -math.inf
+@dataclass
+class Statistics:
+    """Of the errors in one output, over the calls that are added."""
+
+    count: int = 0
+    equal: int = 0
+    largest_error: float = 0.0
+    total_error: float = 0.0
+    largest_value: float = 0.0
+    signal: float = 0.0
+    noise: float = 0.0
+
+    def add(self, actual: np.ndarray, expected: np.ndarray) -> None:
+        gaps = errors(actual, expected)
+        self.count += gaps.size
+        self.equal += int((gaps == 0).sum())
+        self.largest_error = max(self.largest_error, float(gaps.max(initial=0)))
+        self.total_error += float(gaps.sum())
+        self.largest_value = max(self.largest_value, largest(expected))
+        self.signal += float(np.square(np.nan_to_num(expected.astype(np.float64), posinf=0, neginf=0)).sum())
+        self.noise += float(np.square(gaps).sum())
+
+    @property
+    def equal_share(self) -> float:
+        return self.equal / max(self.count, 1)
+
+    def __str__(self) -> str:
+        ratio = self.signal / self.noise if self.noise else math.inf
+        return (
+            f"largest error {self.largest_error:.3g}, mean error {self.total_error / max(self.count, 1):.3g}, "
+            f"largest value {self.largest_value:.3g}, "
+            f"signal to noise {10 * math.log10(ratio) if ratio else -math.inf:.1f} dB"
+        )
 
 
 @dataclass(frozen=True)
@@ -49,12 +78,9 @@ class Comparison:
         return self.same_type and bool((errors(self.actual, self.expected) <= self.allowed).all())
 
     def statistics(self) -> str:
-        gaps = errors(self.actual, self.expected)
-        return (
-            f"largest error {gaps.max(initial=0):.3g}, mean error {gaps.sum() / max(gaps.size, 1):.3g}, "
-            f"largest value {largest(self.expected):.3g}, "
-            f"signal to noise {signal_to_noise(self.actual, self.expected):.1f} dB"
-        )
+        statistics = Statistics()
+        statistics.add(self.actual, self.expected)
+        return str(statistics)
 
     def mismatch(self) -> str:
         if not self.same_type:

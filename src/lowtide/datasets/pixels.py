@@ -1,0 +1,127 @@
+"""From one image file to one sample of a model's input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from lowtide.datasets.made_up import least_shape
+from lowtide.errors import InputError
+from lowtide.ir import TensorType
+from lowtide.ir.sizes import fits
+from lowtide.runtime.preprocessing import Preprocessing
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_WHITE, _WHITE_16_BITS = 255, 65535
+_LONGEST = 16  # times the input's side. A thinner strip is cut before it is enlarged, which would take gigabytes.
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A model's input, seen as a batch of images."""
+
+    type: TensorType
+    preprocessing: Preprocessing
+    batch: int
+    channels: int
+    size: tuple[int, int]  # width and height, in Pillow's order
+    has_channels_last: bool
+
+    @classmethod
+    def of(cls, name: str, type: TensorType, preprocessing: Preprocessing) -> ImageInput:
+        """Raises `InputError` unless images can serve for it."""
+        shape = type.shape[-3:]
+        is_real = type.real.is_float
+        if (
+            type.rank not in (3, 4)
+            or not _MODES.keys() & {shape[0], shape[2]}
+            or not (is_real or type.dtype == "uint8")
+        ):
+            raise InputError(
+                f"input {name} is {type}, so images cannot serve for it: they need float or uint8, with 1, 3 or 4 "
+                "channels before or after the height and width. Give a .npy or .npz file"
+            )
+        is_last = shape[0] not in _MODES or (shape[2] == 3 and shape[0] != 3)
+        largest = type.max_sizes[-3:]
+        channels, sides = (largest[2], largest[:2]) if is_last else (largest[0], largest[1:])
+        height, width = preprocessing.size or sides
+        batch = least_shape(type)[0]
+        own = (height, width, channels) if is_last else (channels, height, width)
+        if not (height and width and fits((batch, *own)[-type.rank :], type.shape, {})):
+            raise InputError(f"input {name} is {type}, and cannot take an image of {height} by {width}")
+        counts = {len(preprocessing.channels("mean")), len(preprocessing.channels("std"))}
+        if is_real and counts == {0}:
+            raise InputError(
+                f"input {name} is {type}, and nothing says how its pixels are normalized: give --mean and --std. "
+                "Most ImageNet networks take --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225, "
+                "and --mean 0 --std 1 gives pixels from 0 to 1"
+            )
+        if not is_real and counts != {0}:
+            raise InputError(f"input {name} is {type}, and takes pixels as they are: leave out --mean and --std")
+        if is_real and not counts <= {1, channels}:
+            raise InputError(f"input {name} has {channels} channels: give --mean and --std one number, or one for each")
+        return cls(type, preprocessing, batch if type.rank == 4 else 1, channels, (width, height), is_last)
+
+    def read(self, path: Path) -> np.ndarray:
+        """One sample, without a batch axis. A file that cannot be decoded is an `InputError`."""
+        pixels = np.asarray(self._fitted(_decoded(path, _MODES[self.channels]))).reshape(*self.size[::-1], -1)
+        if self.type.real.is_float:
+            mean, std = (np.array(self.preprocessing.channels(name), np.float32) for name in ("mean", "std"))
+            pixels = (pixels / np.float32(_WHITE) - mean) / std
+        if self.type.quant:
+            pixels = self.type.quant.quantize(pixels)
+        return np.array(pixels if self.has_channels_last else pixels.transpose(2, 0, 1), self.type.dtype, order="C")
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        """Sizes and offsets are rounded as timm and torchvision round them, so that the pixels equal theirs."""
+        how = self.preprocessing
+        frame = [math.floor(side / how.crop) or 1 for side in self.size]
+        if how.fit == "crop":
+            ratio = min(side / wanted for side, wanted in zip(image.size, frame, strict=True))
+            kept = [min(side, math.ceil(_LONGEST * it * ratio)) for side, it in zip(image.size, frame, strict=True)]
+            image = _centre(image, kept, 0)
+        resized = image.resize(_resized(image.size, frame, how.fit), Image.Resampling[how.interpolation.upper()])
+        border = np.resize(how.channels("mean") or 0, self.channels)
+        return _centre(resized, list(self.size), tuple(round(_WHITE * value) for value in border.tolist()))
+
+
+def _decoded(path: Path, mode: str) -> Image.Image:
+    """Upright, with 8 bits a channel."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
+            image = Image.fromarray(np.rint(np.asarray(image) * (_WHITE / _WHITE_16_BITS)).astype(np.uint8))
+        return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{path} is not an image that Pillow reads") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _resized(size: tuple[int, int], frame: list[int], fit: str) -> tuple[int, int]:
+    if fit == "stretch":
+        width, height = frame
+    elif fit == "crop" and frame[0] == frame[1]:
+        width, height = (int(frame[0] * side / min(size)) for side in size)
+    else:
+        ratio = (min if fit == "crop" else max)(size[0] / frame[0], size[1] / frame[1])
+        width, height = (round(side / ratio) or 1 for side in size)
+    return width, height
+
+
+def _centre(image: Image.Image, size: list[int], border: int | tuple[int, ...]) -> Image.Image:
+    """The middle of the image, with a border where that is too small."""
+    if list(image.size) == size:
+        return image
+    left, top = (
+        (wanted - side) // 2 if wanted > side else -round((side - wanted) / 2)
+        for side, wanted in zip(image.size, size, strict=True)
+    )
+    canvas = Image.new(image.mode, (size[0], size[1]), border)
+    canvas.paste(image, (left, top))
+    return canvas
