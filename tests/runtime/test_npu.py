@@ -16,7 +16,7 @@ from support.random_layers import random_layers
 
 from lowtide.errors import LowtideError
 from lowtide.formats import vela
-from lowtide.runtime.arm import driver, ethos_u
+from lowtide.runtime.arm import driver
 from lowtide.runtime.arm.npu import Region, Simulator, StreamError, compression
 from lowtide.runtime.arm.npu.memory import Span
 from lowtide.runtime.arm.npu.rounding import scaled
@@ -143,7 +143,7 @@ def call(request):
 
 
 def test_weights_are_decoded_once_and_threads_share_them(call, monkeypatch):
-    simulated = ethos_u.open_delegate(call.delegate)
+    simulated = call.open()
     expected = [simulated(*sample) for sample in call.samples]
     monkeypatch.delattr(compression, "decode_standard")
     monkeypatch.delattr(compression, "decode_fast")
@@ -152,7 +152,7 @@ def test_weights_are_decoded_once_and_threads_share_them(call, monkeypatch):
 
 
 def test_a_damaged_command_gives_a_result_or_a_clear_error(call):
-    stream, random, errors = vela.read_stream(memoryview(call.delegate.data)), Random(0), 0
+    stream, random, errors = vela.read_stream(memoryview(call.payload.data)), Random(0), 0
     for _ in range(60):
         commands = bytearray(stream.commands)
         commands[random.randrange(len(commands))] ^= 1 << random.randrange(8)

@@ -15,11 +15,10 @@ from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import transform
 from lowtide.ir.types import INT8, INT16
 from lowtide.quantize import Quantization
-from lowtide.runtime.arm import ethos_u
 from lowtide.runtime.arm.tosa import open_tosa
-from lowtide.runtime.delegate import Delegate
 from lowtide.targets import get_target
-from lowtide.targets.ethos_u.check import as_delegate
+from lowtide.targets.base import Payload
+from lowtide.targets.ethos_u import check
 from lowtide.targets.placement import place
 
 MACS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
@@ -33,18 +32,21 @@ class Setting:
     memory_mode: str
     precision: str
     optimise: str = "Performance"
+    linux: bool = False
 
     def __str__(self):
-        return " ".join(vars(self).values())
+        return " ".join([self.target, self.memory_mode, self.precision, self.optimise, *["Linux"] * self.linux])
 
     def open(self, **options):
-        return get_target(self.target, self.precision, memory_mode=self.memory_mode, optimise=self.optimise, **options)
+        options |= {"memory_mode": self.memory_mode, "optimise": self.optimise, "linux": self.linux}
+        return get_target(self.target, self.precision, **options)
 
 
 def settings(family):
-    """Every MAC count, memory mode and precision. A U55 cannot write through the port that a dedicated mode needs."""
+    """Every MAC count, memory mode, precision and driver. A U55 has no port that a dedicated mode can write."""
     modes = MEMORY_MODES[: 2 if family == "u55" else 3]
-    choices = itertools.product(MACS[family], modes, ("int8", "a16w8"), ("Performance", "Size"))
+    drivers = (False, True) if family == "u85" else (False,)
+    choices = itertools.product(MACS[family], modes, ("int8", "a16w8"), ("Performance", "Size"), drivers)
     every = [Setting(f"ethos-{family}-{macs}", *rest) for macs, *rest in choices]
     return Random(0).sample(every, len(every))  # so that any few of them are unlike
 
@@ -53,14 +55,16 @@ def settings(family):
 class Call:
     """A delegate call, the TOSA that Vela made it from, and what reaches it."""
 
-    delegate: Delegate
+    payload: Payload
+    graph: Graph
     tosa: bytes
-    fast_scratch_bytes: int
     samples: list[list[np.ndarray]]
 
+    def open(self):
+        return check.simulated(self.payload, self.graph)
+
     def differences(self):
-        simulated = ethos_u.open_delegate(self.delegate, self.fast_scratch_bytes)
-        reference = open_tosa(self.tosa, self.delegate.outputs)
+        simulated, reference = self.open(), open_tosa(self.tosa, check.stored_types(self.graph.outputs))
         for number, sample in enumerate(self.samples):
             try:
                 expected = reference(*sample)
@@ -102,9 +106,7 @@ def calls(graph, inputs, setting):
             payload = target.emit(part.graph, 0)
             sample = [np.ascontiguousarray(x) for x in evaluate(Graph(placement.graph.inputs, part.reads), inputs)]
             noise = [_noise(x) if node.quant else x for x, node in zip(sample, part.reads, strict=True)]
-            fast_bytes = payload.estimates["sram_bytes"] if setting.memory_mode.startswith("Dedicated") else 0
-            delegate = as_delegate(payload, part.graph)
-            yield Call(delegate, Path(folder, "partition0.tosa").read_bytes(), fast_bytes, [sample, noise])
+            yield Call(payload, part.graph, Path(folder, "partition0.tosa").read_bytes(), [sample, noise])
 
 
 def _noise(like):

@@ -11,7 +11,6 @@ from support.random_layers import random_layers
 from lowtide.errors import InputError, VendorError
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32
-from lowtide.runtime.arm import ethos_u
 from lowtide.targets.ethos_u import vela, workarounds
 
 
@@ -161,9 +160,7 @@ def test_an_index_out_of_range_is_an_input_error():
     (call,) = npu.calls(graph, [*inputs, np.array([2, 0], INT32)], setting_for(U85, INT8))
     assert not list(call.differences())
     with pytest.raises(InputError, match="index 3 is out of range"):
-        ethos_u.open_delegate(call.delegate)(
-            *(np.array([1, 3], INT32) if x.dtype == INT32 else x for x in call.samples[0])
-        )
+        call.open()(*(np.array([1, 3], INT32) if x.dtype == INT32 else x for x in call.samples[0]))
 
 
 @pytest.mark.parametrize("target", [U55, U85])
@@ -181,7 +178,7 @@ def test_weights_are_not_fetched_over_what_a_batch_of_two_still_reads(monkeypatc
 
     case = (*quantized_case(INT16, (2, 1, 37, 7), layers), npu.Setting(U55, "Shared_Sram", "a16w8", "Size"))
     assert_faithful(*case)
-    monkeypatch.setattr(vela, "READ_WEIGHTS_IN_PLACE", vela.ESTIMATE_LAYERS)
+    monkeypatch.setattr(vela, "READ_WEIGHTS_IN_PLACE", vela.TABULATE_LAYERS)
     with pytest.raises(VendorError, match="does not wait for an operation"):
         assert_faithful(*case)
 
@@ -190,8 +187,8 @@ def test_weights_are_not_fetched_over_what_a_batch_of_two_still_reads(monkeypatc
 def test_a_long_transpose_takes_few_commands(shape, order):
     case = quantized_case(INT8, shape, lambda x: build.transpose(x, order))
     (call,) = npu.calls(*case, setting_for(U55, INT8))
-    assert len(call.delegate.data) < 2000
-    np.testing.assert_array_equal(ethos_u.open_delegate(call.delegate)(*case[1])[0], case[1][0].transpose(order))
+    assert len(call.payload.data) < 2000
+    np.testing.assert_array_equal(call.open()(*case[1])[0], case[1][0].transpose(order))
 
 
 def test_a_mask_that_is_an_output_still_selects():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support.arm import U55
+from support.arm import U55, U85
 from support.oracle import graph_of
 from torch import nn
 
@@ -46,6 +46,32 @@ def test_the_payload_is_what_executorch_packs_from_the_same_tosa(exported, tmp_p
     assert payload_of(program) == vela_compile((tmp_path / "partition0.tosa").read_bytes(), flags).processed_bytes
 
 
+class Crossed(nn.Module):
+    """Vela reads the inputs and writes the outputs in an order of its own."""
+
+    def forward(self, a, b, c):
+        return torch.cat([a, b.sigmoid()], 1), c.tanh()
+
+
+def test_under_linux_the_arguments_follow_each_other_in_regions_of_their_own(tmp_path):
+    from executorch.backends.arm.arm_vela import vela_compile
+
+    inputs = (X, X.flip(3) * 2, X[:, :, :5, :1] + 1)
+    options = {"target": U85, "calibration": [inputs]}
+    program = lowtide.compile(Crossed(), inputs, linux=True, intermediates=tmp_path, **options)
+    np.testing.assert_equal(program(*inputs), lowtide.compile(Crossed(), inputs, **options)(*inputs))
+
+    flags = [f"--accelerator-config={U85}", "--config=Arm/vela.ini", "--output-format=raw", "--memory-mode=Sram_Only"]
+    flags += ["--system-config=Ethos_U85_SYS_DRAM_Mid", "--separate-io-regions", "--cop-format=COP2"]
+    packed = vela_compile((tmp_path / "partition0.tosa").read_bytes(), flags).processed_bytes
+    ours, theirs = (vela.read_stream(memoryview(data)) for data in (payload_of(program), packed))
+    assert (ours.commands, ours.weights) == (theirs.commands, theirs.weights) and ours.is_for_linux
+    places = [(tensor.region, tensor.offset) for tensor in ours.inputs + ours.outputs]
+    assert places == sorted(places) and {region for region, _ in places} == {3, 4}
+    assert ours.inputs + ours.outputs != theirs.inputs + theirs.outputs
+    assert ours.scratch_size >= ours.inputs[-1].end
+
+
 def test_a_damaged_payload_is_a_format_error(exported):
     payload = payload_of(for_npu(exported))
     stream = vela.read_stream(memoryview(payload))
@@ -62,6 +88,19 @@ def test_a_saved_file_runs_and_its_report_says_on_what(exported):
     np.testing.assert_allclose(model(X), exported.module()(X).detach(), atol=0.05)
 
 
+@pytest.mark.parametrize("name", [U55, U85])
+def test_each_step_of_the_npu_belongs_to_its_layer(name):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.SiLU(), nn.Conv2d(8, 64, 5, padding=2), nn.SiLU(), nn.MaxPool2d(2))
+    target = get_target(name)
+    graph = compiler.quantize_model(graph_of(model.eval(), (X,)), target, "int8", [(X,)])[0]
+    (part,) = place(graph, target).delegate_calls
+    payload = target.emit(part.graph, 0)
+    assert sum(cycles for _, cycles, _ in payload.steps) == payload.estimates["cycles"]
+    assert max(payload.steps, key=lambda step: step[1])[0].module == "2"
+    assert {"0", "4"} < {origin.module for origin, _, _ in payload.steps}
+    assert 0 < max(size for _, _, size in payload.steps) <= payload.estimates["sram_bytes"]
+
+
 def test_options_reach_vela(exported):
     shared, dedicated = (
         lowtide.compile(exported, target="ethos-u65-256", calibration=[(X,)], memory_mode=mode).report.to_dict()[
@@ -69,7 +108,8 @@ def test_options_reach_vela(exported):
         ]
         for mode in ("Sram_Only", "Dedicated_Sram_384KB")
     )
-    assert min(shared.values()) > 0
+    assert shared.pop("fast_scratch_bytes") == 0 < min(shared.values())
+    assert dedicated["fast_scratch_bytes"] == dedicated["sram_bytes"] > 0
     assert shared["cycles"] < dedicated["cycles"]
 
 
@@ -81,6 +121,7 @@ def test_options_reach_vela(exported):
         ({"config": "absent.ini"}, "cannot read the Vela configuration"),
         ({"optimise": "speed"}, "'Performance' or 'Size'"),
         ({"arena_cache_size": -1}, "number of bytes"),
+        ({"linux": True}, "only an Ethos-U85"),
         ({"intermediates": True}, "path of a folder"),
     ],
 )

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lowtide.errors import FormatError
+from lowtide.ir.memory import align
 
 _ALIGNMENT = 16
 _HEADER = struct.Struct("<16sI12x")  # a name and the data's size; the zeros say that the data follows inline
 _COUNT = struct.Struct("<I")
 _TENSOR = struct.Struct("<9i")
 _BLOCKS = ("vela_bin_stream", "cmd_data", "weight_data", "scratch_size", "inputs", "outputs", "vela_end_stream")
-_COMMAND_FORMATS = (b"COP1", b"COP2")
+_BARE_METAL, _LINUX = b"COP1", b"COP2"  # how the commands for each driver start
+
+SCRATCH_REGION, INPUT_REGION, OUTPUT_REGION = 1, 3, 4  # the last two exist only under Linux
 
 
 class StreamTensor(NamedTuple):
-    """Where the runtime puts an input, or finds an output, in the scratch memory."""
+    """Where the runtime puts an input, or finds an output."""
 
     shape: tuple[int, ...]  # always six axes
     element_size: int
@@ -30,6 +34,10 @@ class StreamTensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.element_size
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.nbytes
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -39,13 +47,34 @@ class Stream:
     inputs: tuple[StreamTensor, ...]
     outputs: tuple[StreamTensor, ...]
 
+    @property
+    def is_for_linux(self) -> bool:
+        return self.commands[: len(_LINUX)] == _LINUX
+
     def require_suits(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """The runtime copies by position, so each tensor must match its argument's `nbytes` and `dtype`."""
-        for tensors, arguments in ((self.inputs, inputs), (self.outputs, outputs)):
+        for tensors, arguments, region in ((self.inputs, inputs, INPUT_REGION), (self.outputs, outputs, OUTPUT_REGION)):
             sizes = [(tensor.nbytes, tensor.element_size) for tensor in tensors]
-            inside = all(0 <= tensor.offset <= self.scratch_size - tensor.nbytes for tensor in tensors)
-            if not inside or sizes != [(argument.nbytes, argument.dtype.itemsize) for argument in arguments]:
+            is_placed = _lie_in_turn(tensors, region) if self.is_for_linux else all(map(self._is_in_scratch, tensors))
+            if not is_placed or sizes != [(argument.nbytes, argument.dtype.itemsize) for argument in arguments]:
                 raise FormatError("the Ethos-U command stream's tensors do not match the delegate's arguments")
+
+    def _is_in_scratch(self, tensor: StreamTensor) -> bool:
+        return tensor.region == SCRATCH_REGION and 0 <= tensor.offset <= tensor.end <= self.scratch_size
+
+
+def _lie_in_turn(tensors: Sequence[StreamTensor], region: int) -> bool:
+    """The Linux driver is given a buffer for each tensor, and none of their offsets."""
+    offsets = itertools.accumulate((align(tensor.nbytes, _ALIGNMENT) for tensor in tensors), initial=0)
+    return all((it.region, it.offset) == (region, offset) for it, offset in zip(tensors, offsets, strict=False))
+
+
+def in_order_of_places(stream: Stream) -> tuple[Stream, list[int]]:
+    """With its inputs and its outputs listed as they lie in memory, and where each stood among them all before."""
+    tensors, count = (*stream.inputs, *stream.outputs), len(stream.inputs)
+    order = sorted(range(len(tensors)), key=lambda place: (place >= count, tensors[place].offset))
+    moved = tuple(tensors[place] for place in order)
+    return replace(stream, inputs=moved[:count], outputs=moved[count:]), order
 
 
 def _pack_tensors(tensors: Sequence[StreamTensor]) -> bytes:
@@ -79,7 +108,7 @@ def read_stream(data: memoryview) -> Stream:
             blocks.append(data[position : position + size])
             position += size + -size % _ALIGNMENT
         _, commands, weights, scratch, inputs, outputs, _ = blocks
-        if position != len(data) or commands[:4] not in _COMMAND_FORMATS:
+        if position != len(data) or commands[:4] not in (_BARE_METAL, _LINUX):
             raise ValueError("its length or its command format is wrong")
         return Stream(commands, weights, _COUNT.unpack(scratch)[0], _unpack_tensors(inputs), _unpack_tensors(outputs))
     except (struct.error, ValueError) as error:

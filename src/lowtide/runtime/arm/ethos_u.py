@@ -21,14 +21,19 @@ def open_delegate(delegate: Delegate, fast_scratch_bytes: int = _FAST_SCRATCH_BY
     stream = vela.read_stream(memoryview(delegate.data))
     stream.require_suits(delegate.inputs, delegate.outputs)
     simulator, constants = Simulator(stream.commands), Region.constant("constants", stream.weights)
-    types = delegate.outputs
+    types, sizes = delegate.outputs, {"scratch memory": stream.scratch_size, "fast scratch memory": fast_scratch_bytes}
+    if stream.is_for_linux:
+        for name, tensors in (("input memory", stream.inputs), ("output memory", stream.outputs)):
+            sizes[name] = max((tensor.end for tensor in tensors), default=0)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        scratch = Region.blank("scratch memory", stream.scratch_size)
+        regions = [constants, *(Region.blank(name, size) for name, size in sizes.items())]
         for tensor, array in zip(stream.inputs, arrays, strict=True):
-            scratch.write(Span.of_bytes(tensor.offset, tensor.nbytes), array.reshape(-1).view(np.uint8))
-        simulator.run([constants, scratch, Region.blank("fast scratch memory", fast_scratch_bytes)])
-        results = (scratch.read(Span.of_bytes(tensor.offset, tensor.nbytes)) for tensor in stream.outputs)
+            regions[tensor.region].write(Span.of_bytes(tensor.offset, tensor.nbytes), array.reshape(-1).view(np.uint8))
+        simulator.run(regions)
+        results = (
+            regions[tensor.region].read(Span.of_bytes(tensor.offset, tensor.nbytes)) for tensor in stream.outputs
+        )
         return [data.copy().view(type.dtype).reshape(type.sizes) for data, type in zip(results, types, strict=True)]
 
     return run

@@ -6,8 +6,8 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from lowtide.errors import FormatError, VendorError
-from lowtide.formats.vela import write_stream
+from lowtide.errors import LowtideError, VendorError
+from lowtide.formats.vela import in_order_of_places, write_stream
 from lowtide.ir import Graph
 from lowtide.runtime.arm.ethos_u import SIMULATED
 from lowtide.runtime.arm.npu import MissingWaitError
@@ -18,6 +18,7 @@ from lowtide.targets.ethos_u.sums import arrange_sums
 from lowtide.targets.ethos_u.workarounds import copy_shared_masks
 from lowtide.targets.tosa.common import Folder, Keep, tosa_target
 from lowtide.targets.tosa.roots import widen_sums_of_powers
+from lowtide.targets.tosa.serialize import places_of
 
 # The system configuration and the memory mode of each family's reference platform.
 _DEFAULTS = {
@@ -37,15 +38,19 @@ def target(
     config: str | os.PathLike[str] | None = None,
     optimise: str = "Performance",
     arena_cache_size: int | None = None,
+    linux: bool = False,
     intermediates: Folder = None,
 ) -> Target:
     family = name.split("-")[1]
+    if linux and family != "u85":
+        raise LowtideError(f"ExecuTorch's backend for Linux drives only an Ethos-U85, not the {name}")
     system, memory = _DEFAULTS[family]
     settings = vela.Settings(
         name, system_config or system, memory_mode or memory, vela.config_path(config), optimise, arena_cache_size
     )
     support = limits.U85 if family == "u85" else limits.U55
-    compile = partial(_payload, settings, [] if intermediates is None else [vela.ESTIMATE_LAYERS])
+    flags = [*(vela.FOR_LINUX if linux else ()), *([] if intermediates is None else [vela.TABULATE_LAYERS])]
+    compile = partial(_payload, settings, flags)
     shared = tosa_target(
         name, support, compile, intermediates, _RULES, lambda graph: copy_shared_masks(arrange_sums(graph))
     )
@@ -74,11 +79,12 @@ def _checked_payload(settings: vela.Settings, flags: list[str], tosa: bytearray,
     compiled = vela.compile_tosa(tosa, settings, flags)
     for ending, data in compiled.files.items():
         keep(ending, data)
-    try:
-        compiled.stream.require_suits([node.type for node in graph.inputs], [node.type for node in graph.outputs])
-    except FormatError as error:
-        raise VendorError(f"Vela's output is unusable: {error}") from error
+    stream, order = in_order_of_places(compiled.stream) if compiled.stream.is_for_linux else (compiled.stream, [])
     specs = {key: getattr(settings, key).encode() for key in ("accelerator_config", "system_config", "memory_mode")}
-    payload = Payload("EthosUBackend", write_stream(compiled.stream), specs, estimates=compiled.estimates)
+    places = places_of(tosa, [step.operator for step in compiled.steps])
+    steps = [(graph.nodes[at].origin, it.cycles, it.sram_bytes) for at, it in zip(places, compiled.steps, strict=True)]
+    payload = Payload(
+        "EthosUBackend", write_stream(stream), specs, estimates=compiled.estimates, order=order, steps=steps
+    )
     check.require_faithful(payload, bytes(tosa), graph)
     return payload

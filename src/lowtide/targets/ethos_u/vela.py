@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -18,8 +20,9 @@ from lowtide.formats.vela import Stream, StreamTensor
 from lowtide.runtime import worker
 
 _KIB = 1024
-ESTIMATE_LAYERS = "--verbose-performance"
+TABULATE_LAYERS = "--verbose-performance"
 READ_WEIGHTS_IN_PLACE = "--disable-buffering"
+FOR_LINUX = ("--separate-io-regions", "--cop-format=COP2")
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,19 @@ def config_path(path: str | os.PathLike[str] | None) -> str:
     return str(Path(path).absolute()) if path else "Arm/vela.ini"
 
 
+class Step(NamedTuple):
+    """Vela's estimates for one operation of the NPU."""
+
+    operator: int  # the number of the TOSA operator that it stems from
+    cycles: int
+    sram_bytes: int  # in use meanwhile
+
+
 @dataclass(frozen=True)
 class Compiled:
     stream: Stream
     estimates: dict[str, int]
+    steps: list[Step]
     files: dict[str, bytes]  # all that Vela wrote, by the end of each name
 
 
@@ -69,12 +81,14 @@ def compile_tosa(tosa: bytearray, settings: Settings, extra_flags: Sequence[str]
     with tempfile.TemporaryDirectory(prefix="lowtide-") as name:
         source = Path(name, "model.tosa")
         source.write_bytes(tosa)
-        flags = [*settings.flags, "--output-format=raw", f"--output-dir={name}", *extra_flags]
+        flags = [*settings.flags, "--output-format=raw", "--enable-debug-db", f"--output-dir={name}", *extra_flags]
         worker.call("Vela", _main, [*flags, str(source)])
         (summary,) = Path(name).glob("model_summary_*.csv")
         files = {path.name.removeprefix("model"): path.read_bytes() for path in Path(name).glob("model_*")}
-        stream = _read_stream(Path(name, "model_vela.npz"))
-        return Compiled(stream, _read_estimates(summary, stream), files)
+        with np.load(Path(name, "model_vela.npz"), allow_pickle=False) as raw:
+            stream, fast_scratch_bytes = _read_stream(raw), int(raw["scratch_fast_size"])
+        estimates = _read_estimates(summary, stream) | {"fast_scratch_bytes": fast_scratch_bytes}
+        return Compiled(stream, estimates, _read_steps(files["_debug.xml"]), files)
 
 
 def _main(arguments: list[str]) -> None:
@@ -84,17 +98,27 @@ def _main(arguments: list[str]) -> None:
         raise VendorError(f"its exit status is {status}")
 
 
-def _read_stream(path: Path) -> Stream:
-    with np.load(path, allow_pickle=False) as raw:
+def _read_stream(raw: Any) -> Stream:
+    def tensors(side: str) -> tuple[StreamTensor, ...]:
+        columns = (raw[f"{side}_{name}"].tolist() for name in ("shape", "elem_size", "offset", "region"))
+        return tuple(StreamTensor(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True))
 
-        def tensors(side: str) -> tuple[StreamTensor, ...]:
-            columns = (raw[f"{side}_{name}"].tolist() for name in ("shape", "elem_size", "offset", "region"))
-            return tuple(StreamTensor(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True))
+    # ExecuTorch's backend copies the inputs into the scratch memory, even under Linux, where they have their own.
+    scratch = max([int(raw["scratch_shape"][0]), *(tensor.end for tensor in tensors("input"))])
+    commands, weights = (raw[name].tobytes() for name in ("cmd_data", "weight_data"))
+    return Stream(commands, weights, scratch, tensors("input"), tensors("output"))
 
-        scratch = int(raw["scratch_shape"][0])
-        return Stream(
-            raw["cmd_data"].tobytes(), raw["weight_data"].tobytes(), scratch, tensors("input"), tensors("output")
-        )
+
+def _read_steps(database: bytes) -> list[Step]:
+    """Operations that are fused into another have a row too, without cycles."""
+    tables = {table.get("name"): (table.text or "").strip() for table in ElementTree.fromstring(database)}
+    sources, rows = (csv.DictReader(tables.get(name, "").splitlines()) for name in ("source", "perf"))
+    operators = {source["id"]: int(source["ext_key"]) for source in sources}
+    return [
+        Step(operators[row["source_id"]], int(row["op_cycles"]), int(row["staging_usage"]))
+        for row in rows
+        if int(row["op_cycles"])
+    ]
 
 
 def _read_estimates(path: Path, stream: Stream) -> dict[str, int]:

@@ -167,6 +167,7 @@ class Plan:
             self.slots[node] = self.tensor(node.type) if is_sized else self._sized(node.type)
         sizes = [self.call("full.out", [1], size, out=TensorType((1,), INT64)) for size in payload.sizes]
         slots = [*map(self.slot, (*reads, *payload.constants)), *sizes, *map(self.slot, writes)]
+        slots = [slots[place] for place in payload.order] or slots
         if not payload.takes_scalars:
             slots = list(map(self._in_arena, slots))
         args = tuple(slot.index for slot in slots)

@@ -32,4 +32,21 @@ def emit_graph(graph: Graph, tune: Callable[[Tensor], Tensor]) -> bytearray:
     outputs: list[Tensor] = []
     for result in (made[node] for node in graph.outputs):
         outputs.append(result if result.inputs and result not in outputs else apply("IDENTITY", result))
-    return serialize([made[node] for node in graph.inputs], substitute(outputs, tune))
+    places: dict[Tensor, int] = {}
+    for place, node in enumerate(graph.nodes):
+        _attribute(made[node], place, places)
+    for node, output in zip(graph.outputs, outputs, strict=True):
+        _attribute(output, places[made[node]], places)
+    tuned = substitute(outputs, tune)
+    for old, new in tuned.items():
+        _attribute(new, places[old], places)
+    return serialize([made[node] for node in graph.inputs], [tuned[output] for output in outputs], places)
+
+
+def _attribute(result: Tensor, place: int, places: dict[Tensor, int]) -> None:
+    """Give the node at `place` in the graph all that leads to `result` and belongs to no node yet."""
+    waiting = [result]
+    while waiting:
+        if (tensor := waiting.pop()) not in places:
+            places[tensor] = place
+            waiting += tensor.inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,8 @@ _LENGTH, _ALIGNMENT = struct.Struct("<I"), 8
 _MAX_FILE = 2**31 - 1
 
 
-def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytearray:
+def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor], places: Mapping[Tensor, int]) -> bytearray:
+    """A tensor's name ends with the place in the graph of the node that it was made for."""
     import tosa_serializer as tosa
 
     writer = tosa.TosaSerializer("", targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False)
@@ -42,7 +43,7 @@ def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytearray:
     shared: dict[object, str] = {}
     weights: dict[bytes, np.ndarray] = {}
     for tensor in dict.fromkeys([*inputs, *in_order(outputs)]):
-        name = names[tensor] = f"{tensor.operator.lower() or 'input'}_{len(names)}"
+        name = names[tensor] = f"{tensor.operator.lower() or 'input'}_{len(names)}_of_{places[tensor]}"
         dtype = (
             tosa.DType.SHAPE if tensor.operator == "CONST_SHAPE" else getattr(tosa.DType, _DTYPES[tensor.dtype.name])
         )
@@ -66,11 +67,21 @@ def serialize(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bytearray:
     return _with_weights(writer.serialize(), weights)
 
 
-def _with_weights(outline: bytes, weights: dict[bytes, np.ndarray]) -> bytearray:
-    """Append each weight as a vector, and point its tensor there. The serializer would hold three copies of it."""
+def places_of(file: bytes | bytearray, operators: Sequence[int]) -> list[int]:
+    """For some operators of a file from `serialize`, by their numbers, the places of their nodes."""
+    block = _block(file)
+    return [int(block.Operators(number).Outputs(0).rpartition(b"_")[2]) for number in operators]
+
+
+def _block(file: bytes | bytearray) -> Any:
     from tosa.TosaGraph import TosaGraph
 
-    block = TosaGraph.GetRootAs(outline).Regions(0).Blocks(0)
+    return TosaGraph.GetRootAs(file).Regions(0).Blocks(0)
+
+
+def _with_weights(outline: bytes, weights: dict[bytes, np.ndarray]) -> bytearray:
+    """Append each weight as a vector, and point its tensor there. The serializer would hold three copies of it."""
+    block = _block(outline)
     places, end = [], len(outline)
     contents = Contents()
     starts: dict[Hashable, int] = {}  # equal weights share a vector

@@ -124,13 +124,13 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return reshape(moved, reorder(x.shape, order))
 
 
-def substitute(outputs: Sequence[Tensor], choose: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    """The outputs, once `choose` has replaced any operators that it likes."""
+def substitute(outputs: Sequence[Tensor], choose: Callable[[Tensor], Tensor]) -> dict[Tensor, Tensor]:
+    """What each tensor becomes, in order, once `choose` has replaced any operators that it likes."""
     new: dict[Tensor, Tensor] = {}
     for old in in_order(outputs):
         inputs = tuple(new[source] for source in old.inputs)
         new[old] = choose(old if inputs == old.inputs else replace(old, inputs=inputs, serial=next(_serials)))
-    return [new[tensor] for tensor in outputs]
+    return new
 
 
 def cut(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:

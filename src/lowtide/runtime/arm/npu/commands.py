@@ -13,6 +13,10 @@ from lowtide.runtime.arm.npu.hardware import Npu
 
 _WORD_BYTES = 4
 _CONFIGURE, _RUN, _SKIP = 1, 2, 5  # what a word ahead of the commands asks of the driver
+# COP2, version 1.0, has a header, one entry for the commands, and in that entry Vela's notes on them.
+_COP2 = struct.Struct("<4sIQ III 4sII III Q")
+_COP2_VERSION, _COMMANDS_ENTRY = 1, 1
+_HEADER_BYTES, _ENTRY_START, _NOTES_START = 16, 24, 28
 
 
 class Step(NamedTuple):
@@ -21,8 +25,15 @@ class Step(NamedTuple):
 
 
 def read_commands(data: bytes | memoryview) -> tuple[Npu, list[Step]]:
-    require(data[:_WORD_BYTES] == b"COP1" and len(data) % _WORD_BYTES == 0, "the commands are not in the COP1 format")
+    kind = bytes(data[:_WORD_BYTES])
+    require(kind in (b"COP1", b"COP2") and len(data) % _WORD_BYTES == 0, "the commands are neither COP1 nor COP2")
     words = struct.unpack(f"<{len(data) // _WORD_BYTES}I", data)
+    npu, start = _cop1_header(words) if kind == b"COP1" else _cop2_header(data)
+    return npu, list(_steps(npu, words[start:]))
+
+
+def _cop1_header(words: tuple[int, ...]) -> tuple[Npu, int]:
+    """What the bare-metal driver reads: the NPU, and the word at which the commands start."""
     npu, position = None, 1
     while position < len(words):
         action, position = words[position], position + 1
@@ -31,10 +42,22 @@ def read_commands(data: bytes | memoryview) -> tuple[Npu, list[Step]]:
         elif action & 0xFF == _RUN and npu:
             length = (action & 0xFF00) << 8 | action >> 16
             require(position + length == len(words), "the commands have another length than their header states")
-            return npu, list(_steps(npu, words[position:]))
+            return npu, position
         else:
             require(action == _SKIP, f"the driver action {action:#010x} is unknown or out of place")
     raise StreamError("there are no commands")
+
+
+def _cop2_header(data: bytes | memoryview) -> tuple[Npu, int]:
+    """What the Linux driver reads, likewise."""
+    require(len(data) >= _COP2.size, "there are no commands")
+    _, version, length, entry, entry_length, notes_length, author, _, _, config, *_ = _COP2.unpack_from(data)
+    require((version, entry, author) == (_COP2_VERSION, _COMMANDS_ENTRY, b"VEUM"), "the COP2 header is unknown")
+    require(
+        _HEADER_BYTES + length == _ENTRY_START + entry_length == len(data),
+        "the commands have another length than their header states",
+    )
+    return Npu.from_config(config), (_NOTES_START + notes_length) // _WORD_BYTES
 
 
 def _steps(npu: Npu, words: tuple[int, ...]) -> Iterator[Step]:
