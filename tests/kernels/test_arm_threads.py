@@ -84,9 +84,11 @@ def test_workers_share_calls_sleep_and_wake(tmp_path):
     assert image.description.threads == THREADS and len(image.description.steps) > 1
 
     (tmp_path / "main.c").write_text(main_source(image, {"input": example, "output": expected[0]}))
-    (tmp_path / "kernels.o").write_bytes(image.code)
-    (tmp_path / "workers.o").write_bytes(compile_object(workers_source(processor), processor))
-    link = ["aarch64-linux-gnu-gcc", "-static", "-pthread", "main.c", "kernels.o", "workers.o", "-lm", "-o", "main"]
+    objects = [*image.objects, compile_object(workers_source(processor), processor)]
+    names = [f"{number}.o" for number in range(len(objects))]
+    for name, code in zip(names, objects, strict=True):
+        (tmp_path / name).write_bytes(code)
+    link = ["aarch64-linux-gnu-gcc", "-static", "-pthread", "main.c", *names, "-lm", "-o", "main"]
     subprocess.run(link, cwd=tmp_path, check=True)
     sent = b"".join(array.tobytes() for array in (image.weights, image.table, *inputs))
     received = subprocess.check_output(["qemu-aarch64", "./main"], cwd=tmp_path, input=sent, timeout=300)

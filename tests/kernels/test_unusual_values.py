@@ -94,7 +94,7 @@ def test_ordinary_images_are_not_convolved_directly(kind):
     image = Image.build(graph, host_processor(), 1)
     weights = image.weights.copy()
     weights[-weight.size * 4 :] = 0xFF
-    broken = Executable(Image(image.description, image.code, image.table, weights))
+    broken = Executable(Image(image.description, image.objects, image.table, weights))
     assert np.isfinite(broken.run(x)[0]).all()
     x[0, 0, 9, 9] = 1e18
     assert np.isnan(broken.run(x)[0]).any()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from lowtide.ir import Graph
 from lowtide.ir.dims import upper_bound, usual
@@ -13,24 +14,29 @@ from lowtide.kernels.emit.constants import Constants
 from lowtide.kernels.emit.dynamic_table import dynamic_table
 from lowtide.kernels.emit.stages import emit_stage
 from lowtide.kernels.emit.table import Calls, static_table
+from lowtide.kernels.emit.text import KernelText
 from lowtide.kernels.place.sizes import CallSizes, with_usual_sizes
 from lowtide.kernels.plan.groups import plan_stages
+from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.processor import Processor
 from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.schedule.search import choose_steps
 from lowtide.kernels.schedule.steps import Step
+from lowtide.kernels.ssa.builder import FunctionBuilder
+
+Taker: TypeAlias = Callable[[KernelText], None]
 
 
 @dataclass(frozen=True)
 class Generated:
-    """`functions` has `run_task`, to be called with each task of each step. `threads` is how many it can keep busy.
+    """The `entries` have `run_task`, to be called with each task of each step. It can keep `threads` busy.
 
-    For a dynamic graph it has `measure` too, which writes `measured_words` and may find one of the `problems`. The
+    For a dynamic graph they have `measure` too, which writes `measured_words` and may find one of the `problems`. The
     bytes are then the most that any call needs.
     """
 
-    functions: dict[str, str]
-    declarations: set[str]
+    kernels: list[KernelText]
+    entries: dict[str, FunctionBuilder]
     tables: Constants
     table_start: int
     weights: Constants
@@ -40,6 +46,17 @@ class Generated:
     steps: list[StepSummary]
     measured_words: int
     problems: list[str]
+
+    @property
+    def functions(self) -> dict[str, str]:
+        kernels = {f"void @{kernel.name}": kernel.body for kernel in self.kernels}
+        return kernels | {head: code.body() for head, code in self.entries.items()}
+
+    @property
+    def declarations(self) -> set[str]:
+        return set().union(
+            *(it.declarations for it in self.kernels), *(it.declarations for it in self.entries.values())
+        )
 
 
 def _summarize(steps: Sequence[Step]) -> list[StepSummary]:
@@ -54,6 +71,10 @@ def _summarize(steps: Sequence[Step]) -> list[StepSummary]:
 
 def emit_schedule(graph: Graph, schedule: Schedule, processor: Processor) -> Generated:
     texts = {stage: emit_stage(stage, processor) for step in schedule.steps for stage in step.stages}
+    return _with_table(graph, schedule, texts)
+
+
+def _with_table(graph: Graph, schedule: Schedule, texts: Mapping[Stage, KernelText]) -> Generated:
     buffers = dict.fromkeys(view.buffer for text in texts.values() for view in text.operands)
     weights = Constants.of(buffer for buffer in buffers if buffer.region == Region.WEIGHTS)
     tables = Constants.of(buffer for buffer in buffers if buffer.region == Region.TABLES)
@@ -62,10 +83,8 @@ def emit_schedule(graph: Graph, schedule: Schedule, processor: Processor) -> Gen
     table = dynamic_table(graph, schedule, sizes, calls, tables.size) if sizes else static_table(schedule.steps, calls)
     most = resolver(upper_bound)
     return Generated(
-        functions={f"void @kernel{index}": body for body, index in calls.kernels.items()}
-        | {head: code.body() for head, code in table.functions.items()},
-        declarations={line for text in texts.values() for line in text.declarations}
-        | {line for code in table.functions.values() for line in code.declarations},
+        kernels=list({text.body: text for text in texts.values()}.values()),
+        entries=dict(table.functions),
         tables=tables.followed_by(table.words),
         table_start=tables.size,
         weights=weights,
@@ -78,8 +97,14 @@ def emit_schedule(graph: Graph, schedule: Schedule, processor: Processor) -> Gen
     )
 
 
-def generate(graph: Graph, processor: Processor, threads: int) -> Generated:
+def generate(graph: Graph, processor: Processor, threads: int, hand_on: Taker | None = None) -> Generated:
+    """`hand_on` is given each kernel as soon as it is written. A kernel does not depend on the schedule."""
     dynamic = bool(graph.symbols)
     graph = with_usual_sizes(graph) if dynamic else graph
-    steps = choose_steps(plan_stages(graph, processor, threads), processor.model, threads, dynamic=dynamic)
-    return emit_schedule(graph, Schedule.of(steps, threads), processor)
+    texts: dict[Stage, KernelText] = {}
+    for stage in plan_stages(graph, processor, threads):
+        texts[stage] = emit_stage(stage, processor)
+        if hand_on:
+            hand_on(texts[stage])
+    steps = choose_steps(list(texts), processor.model, threads, dynamic=dynamic)
+    return _with_table(graph, Schedule.of(steps, threads), texts)

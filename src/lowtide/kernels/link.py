@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
+from collections.abc import Iterable
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -37,9 +39,10 @@ def attributes_of(processor: Processor, group: int = 0) -> str:
 
 def _target_machine(processor: Processor) -> llvm.TargetMachine:
     _initialize()
-    features = _features(processor)
-    target = llvm.Target.from_triple(processor.triple)
-    return target.create_target_machine(processor.isa.baseline, features, opt=2, reloc="pic", codemodel="small")
+    isa, target = processor.isa, llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(
+        isa.baseline, _features(processor), opt=isa.optimization_level, reloc="pic", codemodel="small"
+    )
 
 
 def _parse(source: str, processor: Processor, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -50,11 +53,41 @@ def _parse(source: str, processor: Processor, machine: llvm.TargetMachine) -> ll
     return module
 
 
+class Compilation:
+    """Text on its way to an object file. Any number can `run` at once, each with a context and a machine of its own.
+
+    Use it within `delaying_fork`.
+    """
+
+    def __init__(self, source: str, processor: Processor) -> None:
+        with _lock:
+            self._machine = _target_machine(processor)
+            self._module = _parse(source, processor, self._machine)
+            self._module.verify()
+        self._problem, self._buffer = llvm.ffi.OutputString(), None
+
+    def run(self) -> None:
+        """Nearly all of the work, as one call that needs none of Python's locks."""
+        # `emit_object` would hold a lock that llvmlite takes for every call, whatever its context.
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        self._buffer = emit(self._machine, self._module, True, self._problem)
+
+    def finish(self) -> bytes:
+        library = llvm.ffi.lib
+        with self._machine, self._module, self._problem:
+            if not self._buffer:
+                raise RuntimeError(str(self._problem))
+            start, size = library.LLVMPY_GetBufferStart(self._buffer), library.LLVMPY_GetBufferSize(self._buffer)
+            code = ctypes.string_at(start, size)
+            library.LLVMPY_DisposeMemoryBuffer(self._buffer)
+        return code
+
+
 @delaying_fork()
 def compile_object(source: str, processor: Processor) -> bytes:
-    with _lock, _target_machine(processor) as machine, _parse(source, processor, machine) as module:
-        module.verify()
-        return machine.emit_object(module)
+    compilation = Compilation(source, processor)
+    compilation.run()
+    return compilation.finish()
 
 
 @delaying_fork()
@@ -70,15 +103,17 @@ def _unload(library: llvm.ResourceTracker, linker: llvm.LLJIT) -> None:
 
 
 class LoadedFunction:
-    """A function of an object file, at `address` for as long as this lives. So are its `others`, by name."""
+    """A function of some object files, at `address` for as long as this lives. So are its `others`, by name."""
 
     @delaying_fork()
-    def __init__(self, code: bytes, name: str, *others: str) -> None:
+    def __init__(self, objects: Iterable[bytes], name: str, *others: str) -> None:
         with _lock:
             _initialize()
             # JITLink keeps code within reach of its constants; the older linker may put them gigabytes apart.
             linker = llvm.create_lljit_compiler(use_jit_link=True)
-            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            builder = llvm.JITLibraryBuilder().add_current_process()
+            for code in objects:
+                builder.add_object_img(code)
             for symbol in (name, *others):
                 builder.export_symbol(symbol)
             library = builder.link(linker, name)

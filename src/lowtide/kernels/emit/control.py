@@ -11,8 +11,6 @@ from enum import IntEnum
 from functools import cache
 from typing import TypeAlias
 
-import xxhash
-
 from lowtide.ir.dims import lower_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.kernels.emit.atomics import atomic, atomic_load, atomic_store, wait_while
@@ -23,7 +21,6 @@ from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.control import Body, GuardedPlan, LoopPlan
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.ssa.builder import module_text
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _ENOUGH_GRANULES = 4  # for each thread, from which an axis is cut about evenly
@@ -60,8 +57,6 @@ def _call(
 ) -> None:
     """An axis without a span is done whole."""
     text = emit(stage, kernel.processor)
-    name = f"inner{xxhash.xxh3_128_hexdigest(text.body.encode())}"
-    kernel.declarations |= {*text.declarations, module_text({f"void @{name}": text.body}, ())}
     bounds = [bound for axis in stage.work for bound in spans.get(axis.name, (0, axis.size))]
     words = [kernel.integer(word) for word in (*bounds, *text.sizes)]
     pointers = [_pointer(kernel, body, view, step) for view in text.operands]
@@ -72,7 +67,7 @@ def _call(
                 f"store {value}, {kernel.pure('ptr', 0, f'getelementptr {value.type}, {memory}, i64 {position}')}"
             )
     with kernel.when_below(0, stage.output.size, certain=lower_bound(stage.output.size) > 0):
-        kernel.statement(f"call void @{name}({lists[0]}, {lists[1]})")
+        kernel.call_inner(text.body, text.declarations, lists, None)
 
 
 def _is_set(kernel: Kernel, flag: View) -> SsaValue:

@@ -35,6 +35,9 @@ def offset_of(view: View, position: Position) -> Index:
     """The element offset at a position."""
     total: Index = 0
     for axes, index in position.items():
+        if len(axes) == 1:  # as most are
+            total = total + index * view.strides[axes[0]] if view.shape[axes[0]] != 1 else total
+            continue
         groups = merge_axes(axes, [view])
         for group, at in zip(groups, coordinates(index, [view.extent(group) for group in groups]), strict=True):
             total = total + at * view.strides[group[-1]]

@@ -65,4 +65,6 @@ _EMITTERS: dict[type, Callable[[Kernel, Any], None]] = {
 def emit_stage(stage: Stage, processor: Processor) -> KernelText:
     kernel = Kernel(stage, processor)
     _EMITTERS[type(stage.plan)](kernel, stage.plan)
-    return KernelText(kernel.body(), kernel.declarations, kernel.operands, [*kernel.sizes])
+    text = KernelText(kernel.body(), kernel.declarations, kernel.operands, [*kernel.sizes])
+    vars(kernel).clear()  # it and its values refer to one another, and the collector may be paused
+    return text

@@ -19,7 +19,7 @@ from lowtide.kernels.emit.text import KernelText
 from lowtide.kernels.place.views import Buffer
 from lowtide.kernels.plan.stage import Stage
 from lowtide.kernels.schedule.steps import StageCall, Step
-from lowtide.kernels.ssa.builder import FunctionBuilder
+from lowtide.kernels.ssa.builder import FunctionBuilder, name_of
 from lowtide.kernels.ssa.values import Offset, SsaValue
 
 
@@ -65,7 +65,7 @@ class Calls:
             code.statement(f"call void {kernel.name}({code.address(call, count * 2 + 3, 8)}, {pointers})")
             position[0] += code.word(call, 0).value
             again.append(position[0] < end)
-        listed = ", ".join(f"ptr @kernel{index}" for index in self.kernels.values())
+        listed = ", ".join(f"ptr @{name_of(body)}" for body in self.kernels)
         code.declarations.add(f"@kernels = private constant [{len(self.kernels)} x ptr] [{listed}]")
 
 

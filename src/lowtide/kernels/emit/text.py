@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lowtide.ir.dims import Dim
 from lowtide.kernels.place.views import View
+from lowtide.kernels.ssa.builder import name_of
 
 
 class KernelText(NamedTuple):
@@ -15,3 +16,7 @@ class KernelText(NamedTuple):
     declarations: set[str]
     operands: list[View]
     sizes: list[Dim]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.body)

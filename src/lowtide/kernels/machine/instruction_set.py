@@ -22,6 +22,7 @@ class InstructionSet:
     # The processors that can be named, by the features that they share. The first is the default.
     named: ClassVar[dict[str, str]]
     abi_features: ClassVar[tuple[str, ...]] = ()
+    optimization_level: ClassVar[int] = 2  # of LLVM's code generator
     # The features of a unit with registers of its own, which a process may use only once it has asked the system.
     matrix_unit: ClassVar[frozenset[str]] = frozenset()
 

@@ -108,6 +108,7 @@ def _nearest_integers(x: SsaValue) -> SsaValue:
 class X86(InstructionSet):
     architectures = ("x86_64",)
     baseline = "x86-64"
+    optimization_level = 1  # quicker to compile, and these cores reorder instructions themselves
     named: ClassVar = {
         _V3: "x86-64-v3 haswell broadwell skylake znver1 znver2 znver3",
         f"{_V3} avxvnni": "alderlake raptorlake meteorlake arrowlake gracemont sierraforest",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar, cast
 
-import numpy as np
+import xxhash
 
 from lowtide.ir.dims import Dim, Symbolic, upper_bound
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue, type_name
@@ -18,13 +20,20 @@ _SHORT_LOOP = 40  # instructions
 _MANY_SUMS = 5
 _MOST_INVERTED = 1 << 24  # a divisor whose reciprocal, in 63 bits, is exact for any index of memory
 
+Result = TypeVar("Result", bound=SsaValue | None)
+
 
 def _literal(number: float, element: str) -> str:
-    if element in ("float", "double"):
-        with np.errstate(over="ignore"):
-            exact = float(np.float32(number)) if element == "float" else number
-        return "0x" + struct.pack(">d", exact).hex()
-    return str(int(number))
+    if element not in ("float", "double"):
+        return str(int(number))
+    if element == "float":
+        number = ctypes.c_float(number).value
+    return "0x" + struct.pack(">d", number).hex()
+
+
+def name_of(body: str) -> str:
+    """Functions with the same text have the same name, and so exist once."""
+    return f"f{xxhash.xxh3_128_hexdigest(body.encode())}"
 
 
 class FunctionBuilder:
@@ -90,6 +99,16 @@ class FunctionBuilder:
     def call(self, name: str, *arguments: SsaValue, result: str = "void") -> None:
         """Call an external function for its effect."""
         self.statement(self._call_text(name, result, arguments))
+
+    def call_inner(self, body: str, declarations: set[str], arguments: Iterable[object], result: Result) -> Result:
+        """Call a generated function, which returns `result`. Its definition goes along with this one's declarations."""
+        head = f"{'void' if result is None else result.type} @{name_of(body)}"
+        self.declarations |= {*declarations, module_text({head: body}, ())}
+        call = f"call {head}({', '.join(map(str, arguments))})"
+        if result is None:
+            self.statement(call)
+            return result
+        return cast("Result", self.effect(result.element, result.lanes, call))
 
     def returned(self, name: str, element: str, *arguments: SsaValue) -> SsaValue:
         """Call an external function for its effect and its result."""

@@ -38,7 +38,7 @@ class Executable:
     def __init__(self, image: Image) -> None:
         about = image.description
         self.image, self.is_dynamic = image, about.measured_words > 0
-        self._code = LoadedFunction(image.code, RUN_TASK, *[MEASURE] * self.is_dynamic)
+        self._code = LoadedFunction(image.objects, RUN_TASK, *[MEASURE] * self.is_dynamic)
         self.call, self._pool = thread_pool()
         self.inputs, self.outputs = (
             [(tuple(shape), DTYPES[dtype]) for shape, dtype in tensors] for tensors in (about.inputs, about.outputs)

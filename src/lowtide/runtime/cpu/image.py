@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import json
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,16 +16,16 @@ import xxhash
 
 from lowtide.forking import delaying_fork
 from lowtide.ir import Graph
-from lowtide.kernels.abi import MEASURE, RUN_TASK, StepSummary
-from lowtide.kernels.link import compile_object
+from lowtide.kernels.abi import StepSummary
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.ssa.builder import module_text
+from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import cache
+from lowtide.runtime.cpu.batches import Batches
 from lowtide.runtime.cpu.memory import allocate
 
 if TYPE_CHECKING:
     from lowtide.kernels.emit.constants import Constants
-    from lowtide.kernels.generate import Generated
+    from lowtide.kernels.generate import Generated, Taker
 
 ArraySpec = tuple[list[int], str]  # shape and dtype. A dynamic tensor has its largest shape
 
@@ -50,7 +52,7 @@ class ImageHeader:
     threads: int
     steps: list[StepSummary]
     weights_digest: str
-    code_bytes: int
+    object_bytes: list[int]
     table_start: int
     state_pairs: int
     measured_words: int
@@ -60,7 +62,7 @@ class ImageHeader:
 @dataclass(frozen=True)
 class Image:
     description: ImageHeader
-    code: bytes
+    objects: list[bytes]
     table: np.ndarray
     weights: np.ndarray
 
@@ -70,15 +72,20 @@ class Image:
         """With a `name`, it is also stored in the cache."""
         from lowtide.kernels.generate import generate
 
-        return Image.link(graph, generate(graph, processor, threads), processor, name)
+        return Image._assemble(graph, partial(generate, graph, processor, threads), processor, name)
 
     @staticmethod
-    def link(graph: Graph, generated: Generated, processor: Processor, name: str | None = None) -> Image:
-        source = module_text(generated.functions, generated.declarations, RUN_TASK, MEASURE)
-        with ThreadPoolExecutor(1) as pool:  # LLVM and NumPy both work without Python's lock
-            packing = pool.submit(_pack, generated.weights, stores=bool(name))
-            code = compile_object(source, processor)
-            digest, weights = packing.result()
+    @delaying_fork()
+    def link(graph: Graph, generated: Generated, processor: Processor) -> Image:
+        return Image._assemble(graph, lambda _: generated, processor, None)
+
+    @staticmethod
+    def _assemble(graph: Graph, emit: Callable[[Taker], Generated], processor: Processor, name: str | None) -> Image:
+        with ThreadPoolExecutor(max(available_cores() - 1, 1)) as pool:
+            batches = Batches(processor, pool)
+            batches.add_rest(generated := emit(batches.add))
+            digest, weights = _pack(generated.weights, stores=bool(name))
+            objects = batches.objects()
         generated.tables.write(table := allocate(generated.tables.size))
         inputs, outputs = (
             [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.results)
@@ -91,15 +98,15 @@ class Image:
             generated.threads,
             generated.steps,
             digest,
-            len(code),
+            list(map(len, objects)),
             generated.table_start,
             graph.state_pairs,
             generated.measured_words,
             generated.problems,
         )
         if name:
-            cache.write(name, b"".join([json.dumps(asdict(description)).encode(), b"\n", code, table.data]))
-        return Image(description, code, table, _weights_in_use.setdefault(digest, weights))
+            cache.write(name, b"".join([json.dumps(asdict(description)).encode(), b"\n", *objects, table.data]))
+        return Image(description, objects, table, _weights_in_use.setdefault(digest, weights))
 
     @staticmethod
     def fetch(name: str) -> Image | None:
@@ -109,11 +116,13 @@ class Image:
         stream = io.BytesIO(entry.data)
         fields = json.loads(stream.readline())
         description = ImageHeader(**fields | {"steps": [StepSummary(**step) for step in fields["steps"]]})
-        code = stream.read(description.code_bytes)
+        objects = list(map(stream.read, description.object_bytes))
         table = allocate(len(entry) - stream.tell())
         stream.readinto(table.data)
         digest = description.weights_digest
         weights = _weights_in_use.get(digest)
         if weights is None:
             weights = cache.read(digest) if digest != xxhash.xxh3_128_hexdigest(b"") else allocate(0)
-        return None if weights is None else Image(description, code, table, _weights_in_use.setdefault(digest, weights))
+        return (
+            None if weights is None else Image(description, objects, table, _weights_in_use.setdefault(digest, weights))
+        )

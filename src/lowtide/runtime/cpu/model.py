@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import numpy as np
 
+from lowtide.collector import collector_paused
 from lowtide.errors import GraphError, InputError
 from lowtide.forking import delaying_fork
 from lowtide.ir import Graph
@@ -21,6 +25,7 @@ from lowtide.runtime.cpu.executable import Executable, Shapes
 from lowtide.runtime.cpu.image import Image
 from lowtide.runtime.cpu.memory import out_of_memory
 from lowtide.runtime.cpu.self_check import trusted
+from lowtide.runtime.cpu.threads import thread_pool
 from lowtide.runtime.delegate import Delegate, Runner
 
 _REMEMBERED_SHAPES = 64
@@ -58,6 +63,16 @@ def _graph_of(source: Graph | _Encoded | Callable[[], _Encoded]) -> Graph:
     return source if isinstance(source, Graph) else decode_graph(source() if callable(source) else source)
 
 
+@contextmanager
+def _preparing(source: Graph | _Encoded | Callable[[], _Encoded]) -> Iterator[Graph]:
+    """Gives the graph. Another thread reads it while the generator is imported, and then readies the thread pool."""
+    with ThreadPoolExecutor(1) as pool:
+        graph = pool.submit(_graph_of, source)
+        importlib.import_module("lowtide.kernels.generate")
+        pool.submit(thread_pool)
+        yield graph.result()
+
+
 class CpuModel:
     """`run` takes C-contiguous arrays of exactly the input types, and raises `InputError` for anything else.
 
@@ -68,6 +83,7 @@ class CpuModel:
     run: Callable[..., list[np.ndarray]]
 
     @delaying_fork()
+    @collector_paused()
     def __init__(
         self,
         source: Graph | _Encoded | Callable[[], _Encoded],
@@ -81,12 +97,12 @@ class CpuModel:
         self.executable: Callable[[Shapes], Executable]
         image = Image.fetch(name) if name else None
         if image is None:
-            graph = _graph_of(source)
-            try:
-                image = _build(graph, name, processor, threads)
-            except DynamicSizeError:
-                self._choose_by_shapes(partial(_specialized, graph, name, processor, threads))
-                return
+            with _preparing(source) as graph:
+                try:
+                    image = _build(graph, name, processor, threads)
+                except DynamicSizeError:
+                    self._choose_by_shapes(partial(_specialized, graph, name, processor, threads))
+                    return
         whole = Executable(image)
         if whole.is_dynamic:
             self._choose_by_shapes(whole.at)

@@ -34,7 +34,7 @@ class StepProfile:
 
 def _seconds(source: str, threads: int, repeats: int, size: int) -> float:
     """The best of a few runs of a probe, on all threads at once."""
-    loaded = LoadedFunction(compile_object(source, host_processor()), probes.PROBE)
+    loaded = LoadedFunction([compile_object(source, host_processor())], probes.PROBE)
     probe = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(loaded.address)
     counts, memories = np.array([repeats, size], np.int64), [allocate(size) for _ in range(threads)]
 

@@ -41,7 +41,7 @@ def _start() -> tuple[Callable[[ctypes.c_void_p, tuple[np.ndarray, ...]], int], 
 
         code = compile_object(workers_source(processor), processor)
         code_cache.write(name, code)
-    loaded = LoadedFunction(code if cached is None else cached.tobytes(), CALL)
+    loaded = LoadedFunction([code if cached is None else cached.tobytes()], CALL)
     entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(loaded.address)
     # Workers outlive the interpreter, so their code and their pool are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))

@@ -9,6 +9,7 @@ squares. A pixel's *power* is the mean square of its channels, each weighted by 
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -73,6 +74,12 @@ class Guard:
         self.shares = padded_vectors((planes.frames, channels), shares, kernel.lanes)
         # For each output channel: the products' size that a unit of power allows, and the size that the bias allows.
         self.limits = padded_vectors((2, columns), limits, kernel.lanes)
+
+    def within(self, kernel: Kernel) -> Guard:
+        """The same guard, with the same constants, for a subroutine."""
+        guard = copy.copy(self)
+        guard.kernel = kernel
+        return guard
 
     def _probed_cells(self, axis: int, first: Index) -> list[Index]:
         """Of the input, for a tile whose outputs start at `first`. A probe in the padding moves to the nearest cell."""

@@ -79,7 +79,9 @@ def _product_stage(
 
     def filters() -> np.ndarray:
         both = np.kron(tiling.down.filter_matrix(), tiling.across.filter_matrix()).astype(np.float32)
-        return (both @ weight.transpose(2, 3, 1, 0).reshape(-1, shape[1] * shape[2])).reshape(shape)
+        # A product for each channel is too small to wake BLAS's threads, which would spin while LLVM needs the cores.
+        by_channel = np.ascontiguousarray(weight.reshape(shape[2], shape[1], -1).transpose(1, 2, 0))
+        return (both @ by_channel).swapaxes(0, 1)
 
     left = replace(inputs, shape=products.shape, strides=(*inputs.strides[:4], 0))
     product = Product(
