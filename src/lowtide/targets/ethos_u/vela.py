@@ -110,15 +110,19 @@ def _read_stream(raw: Any) -> Stream:
 
 
 def _read_steps(database: bytes) -> list[Step]:
-    """Operations that are fused into another have a row too, without cycles."""
+    """Operations that are fused into another have a row too, without cycles.
+
+    Vela names no source for some operations of its own making. Such a one counts towards the step before it.
+    """
     tables = {table.get("name"): (table.text or "").strip() for table in ElementTree.fromstring(database)}
     sources, rows = (csv.DictReader(tables.get(name, "").splitlines()) for name in ("source", "perf"))
-    operators = {source["id"]: int(source["ext_key"]) for source in sources}
-    return [
-        Step(operators[row["source_id"]], int(row["op_cycles"]), int(row["staging_usage"]))
-        for row in rows
-        if int(row["op_cycles"])
-    ]
+    operators = {source["id"]: key for source in sources if (key := int(source["ext_key"])) >= 0}
+    steps, operator = [], min(operators.values(), default=0)
+    for row in rows:
+        if cycles := int(row["op_cycles"]):
+            operator = operators.get(row["source_id"], operator)
+            steps.append(Step(operator, cycles, int(row["staging_usage"])))
+    return steps
 
 
 def _read_estimates(path: Path, stream: Stream) -> dict[str, int]:
