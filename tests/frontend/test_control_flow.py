@@ -107,6 +107,9 @@ LOOPS = {
     ),
     "map": lambda m, x, n: each(lambda row, n: m.b(row) * n, x, n),
     "nested": nested,
+    "same layer outside": lambda m, x, n: while_loop(
+        lambda i, y: i < n, lambda i, y: (i + 1, m.a(y)), (n * 0, m.a(x[0].clone()))
+    ),
 }
 
 

@@ -146,7 +146,7 @@ def test_a_matrix_unit_is_trusted_only_if_it_agrees_with_plain_vectors(unit):
 def test_each_kernel_configures_its_tiles_and_releases_them():
     generated = generate(trial_products()[0], XEON_WITH_AMX, threads=2)
     text = compile_assembly(module_text(generated.functions, generated.declarations, RUN_TASK), XEON_WITH_AMX)
-    kernels = [re.findall(r"\t(ldtile|tile[a-z]+|tdp\w+|ret)", it) for it in re.split(r"^kernel\d+:", text, flags=re.M)]
+    kernels = [re.findall(r"\t(ldtile|tile[a-z]+|tdp\w+|ret)", it) for it in re.split(r"^kernel\w+:", text, flags=re.M)]
     with_tiles = [" ".join(names[: names.index("ret")]) for names in kernels if "tileloadd" in names]
     assert [re.findall("tdp\\w+", it)[0] for it in with_tiles] == ["tdpbusd", "tdpbf16ps"]
     assert all(it.startswith("ldtile tilezero") and it.count("tilerelease") == 1 for it in with_tiles)

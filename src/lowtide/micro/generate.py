@@ -89,7 +89,7 @@ class Generator:
         arguments += listed(outputs, len(graph.results))
 
         def start(buffer: Buffer) -> SsaValue:
-            if buffer.content:
+            if buffer.fill:
                 return code.at(code.symbol(WEIGHTS), self.flash.add(buffer.content()))
             if buffer.region == Region.ARENA:
                 return code.at(workspace, self.reserved + schedule.offsets[buffer])

@@ -170,7 +170,7 @@ class _Planner:
     def live_activations(self) -> int:
         """The most that an engine holds which runs layer by layer, and has no wider tensors than the model's own."""
         views = [[stage.target, *(read.view for read in stage.reads)] for stage in self.stages]
-        tensors = {view.buffer: view for found in views for view in found if view.buffer.content is None}
+        tensors = {view.buffer: view for found in views for view in found if view.buffer.fill is None}
         itemsize = min((view.dtype.itemsize for view in tensors.values() if view.quant), default=WORD)
 
         def held(at: int) -> int:

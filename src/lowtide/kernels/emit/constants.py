@@ -9,8 +9,8 @@ import numpy as np
 
 from lowtide.ir.dims import static
 from lowtide.ir.memory import align
-from lowtide.kernels.abi import BUFFER_ALIGNMENT, Region
-from lowtide.kernels.place.views import Buffer
+from lowtide.kernels.abi import BUFFER_ALIGNMENT
+from lowtide.kernels.place.views import Buffer, lookup_table
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,10 @@ class Constants:
         return Constants(offsets, size)
 
     def followed_by(self, words: np.ndarray) -> Constants:
-        buffer = Buffer(Region.TABLES, words.nbytes, lambda: words)
+        buffer = lookup_table(words).buffer
         return Constants(self.offsets | {buffer: self.size}, self.size + words.nbytes)
 
     def write(self, memory: np.ndarray) -> None:
         for buffer, offset in self.offsets.items():
-            assert buffer.content
-            values = buffer.content()
-            memory[offset : offset + static(buffer.size)].view(values.dtype).reshape(values.shape)[...] = values
+            assert buffer.fill
+            buffer.fill(memory[offset : offset + static(buffer.size)])

@@ -111,7 +111,7 @@ class Kernel(VectorBuilder):
     def pointer(self, view: View, offset: Index = 0) -> SsaValue:
         """Each buffer is one operand, so kernels that differ only in where their views start share their code."""
         if view.buffer not in self._operands:
-            is_own = view.buffer.content or view.buffer.region == Region.STATUS
+            is_own = view.buffer.fill or view.buffer.region == Region.STATUS
             assert is_own or view.buffer in self.stage.traffic, f"{self.stage.name} reads what it has not declared"
             slot = self.at_entry("ptr", f"getelementptr ptr, {self.parameters[1]}, i64 {len(self._operands)}")
             self._operands[view.buffer] = view, self.at_entry("ptr", f"load ptr, {slot}")

@@ -17,13 +17,19 @@ from lowtide.kernels.abi import Region
 
 @dataclass(eq=False)
 class Buffer:
-    """`size` bytes in a region. `content` makes a weight buffer's bytes, one buffer at a time to save memory."""
+    """`size` bytes in a region. `fill` writes a constant buffer's bytes, once their memory exists."""
 
     region: int
     size: Dim
-    content: Callable[[], np.ndarray] | None = None
+    fill: Callable[[np.ndarray], None] | None = None
     is_cold: bool = False  # read only for unusual values
     is_state: bool = False  # an input that the call also writes
+
+    def content(self) -> np.ndarray:
+        """The bytes of a constant buffer, in memory of their own."""
+        assert self.fill
+        self.fill(memory := np.zeros(static(self.size), np.uint8))
+        return memory
 
 
 @dataclass(frozen=True)
@@ -146,6 +152,19 @@ def dense(
     return View(Buffer(region, size * dtype.itemsize), 0, tuple(shape), tuple(strides), dtype, quant)
 
 
+def filled_weights(
+    shape: Sequence[int],
+    dtype: DType,
+    fill: Callable[[np.ndarray], None],
+    quant: Quant | None = None,
+    region: int = Region.WEIGHTS,
+) -> View:
+    """Constants that `fill` writes into an array of this shape and type, so that they never exist twice."""
+    view = dense(shape, dtype, quant, region=region)
+    view.buffer.fill = lambda memory: fill(memory.view(dtype).reshape(shape))
+    return view
+
+
 def weights(
     shape: Sequence[int],
     dtype: DType,
@@ -153,9 +172,10 @@ def weights(
     quant: Quant | None = None,
     region: int = Region.WEIGHTS,
 ) -> View:
-    view = dense(shape, dtype, quant, region=region)
-    view.buffer.content = lambda: np.asarray(content(), dtype).reshape(shape)
-    return view
+    def fill(array: np.ndarray) -> None:
+        array[...] = np.reshape(content(), shape)
+
+    return filled_weights(shape, dtype, fill, quant, region)
 
 
 def lookup_table(values: np.ndarray) -> View:

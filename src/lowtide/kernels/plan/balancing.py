@@ -17,7 +17,7 @@ from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.place.views import View, dense, weights
-from lowtide.kernels.plan.packing import Matrices, Packed, padded_vectors
+from lowtide.kernels.plan.packing import ALL_COLUMNS, Matrices, Packed, padded_vectors
 from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile, with_weights
 from lowtide.kernels.processor import Processor
 
@@ -124,7 +124,7 @@ def pack_balanced(matrices: Matrices, microkernel: Microkernel, block: int) -> t
     lengths = [width, padded, padded, align(terms, depth) * padded]
 
     def content() -> np.ndarray:
-        values, by_term, by_column = _balanced(matrices.values())
+        values, by_term, by_column = _balanced(matrices.values(ALL_COLUMNS))
         excesses = np.einsum("btc,btc->bc", values[:, :-1:depth], values[:, 1::depth], dtype=np.float64)
         parts = zip((by_term, by_column, -excesses, microkernel.pack(values, terms, block)), lengths, strict=True)
         result, start = np.zeros(batches * sum(lengths), FLOAT32), 0

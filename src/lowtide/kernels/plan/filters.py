@@ -49,8 +49,10 @@ class Filters:
     def matrices(self, groups: int, depth_order: Sequence[int]) -> Matrices:
         shape = (groups, self.values[0].size, len(self.values) // groups)
 
-        def values() -> np.ndarray:
-            return self.values.transpose(0, *depth_order).reshape(groups, shape[2], shape[1]).swapaxes(1, 2)
+        def values(columns: slice) -> np.ndarray:
+            ordered = self.values.transpose(0, *depth_order)
+            chosen = ordered.reshape(groups, shape[2], *ordered.shape[1:])[:, columns]
+            return chosen.reshape(*chosen.shape[:2], shape[1]).swapaxes(1, 2)
 
         bias, scales = (None if it is None else it.reshape(groups, -1) for it in (self.bias, self.scales))
         return Matrices(shape, values, bias, scales, self.has_gaps, filters=self.values)

@@ -31,9 +31,9 @@ def _literal(number: float, element: str) -> str:
     return "0x" + struct.pack(">d", number).hex()
 
 
-def name_of(body: str) -> str:
-    """Functions with the same text have the same name, and so exist once."""
-    return f"f{xxhash.xxh3_128_hexdigest(body.encode())}"
+def name_of(body: str, kind: str = "kernel") -> str:
+    """Functions of a kind with the same text have the same name, and so exist once."""
+    return f"{kind}{xxhash.xxh3_128_hexdigest(body.encode())}"
 
 
 class FunctionBuilder:
@@ -46,6 +46,7 @@ class FunctionBuilder:
         self._lines: list[str] = []
         self._known: dict[str, SsaValue] = {}
         self._at_entry: dict[str, SsaValue] = {}
+        self._constants: dict[tuple[float, str, int], SsaValue] = {}
         self._block = "start"
         self._count = self._loops = 0
 
@@ -90,8 +91,8 @@ class FunctionBuilder:
         return self.at_entry("ptr", f"alloca [{size} x i8], align 64")
 
     def _call_text(self, name: str, result: str, arguments: Sequence[SsaValue]) -> str:
-        self.declarations.add(f"declare {result} @{name}({', '.join(argument.type for argument in arguments)})")
-        return f"call {result} @{name}({', '.join(map(str, arguments))})"
+        self.declarations.add(f"declare {result} @{name}({', '.join([it.type for it in arguments])})")
+        return f"call {result} @{name}({', '.join([f'{it.type} {it.name}' for it in arguments])})"
 
     def intrinsic(self, name: str, element: str, lanes: int, arguments: Sequence[SsaValue]) -> SsaValue:
         return self.pure(element, lanes, self._call_text(name, type_name(element, lanes), arguments))
@@ -102,7 +103,7 @@ class FunctionBuilder:
 
     def call_inner(self, body: str, declarations: set[str], arguments: Iterable[object], result: Result) -> Result:
         """Call a generated function, which returns `result`. Its definition goes along with this one's declarations."""
-        head = f"{'void' if result is None else result.type} @{name_of(body)}"
+        head = f"{'void' if result is None else result.type} @{name_of(body, 'inner')}"
         self.declarations |= {*declarations, module_text({head: body}, ())}
         call = f"call {head}({', '.join(map(str, arguments))})"
         if result is None:
@@ -115,8 +116,11 @@ class FunctionBuilder:
         return self.effect(element, 0, self._call_text(name, element, arguments))
 
     def constant(self, number: float, element: str, lanes: int = 0) -> SsaValue:
-        literal = _literal(number, element)
-        return SsaValue(self, element, lanes, f"splat ({element} {literal})" if lanes else literal)
+        key = number, element, lanes
+        if not number or key not in self._constants:  # as keys, the two zeros are equal
+            literal = _literal(number, element)
+            self._constants[key] = SsaValue(self, element, lanes, f"splat ({element} {literal})" if lanes else literal)
+        return self._constants[key]
 
     def vector(self, numbers: Sequence[float], element: str) -> SsaValue:
         items = ", ".join(f"{element} {_literal(number, element)}" for number in numbers)
@@ -303,6 +307,14 @@ def module_text(functions: Mapping[str, str], declarations: Iterable[str], *expo
     linkage = {True: "", False: "internal "}
     definitions = [f"define {linkage[head.split('@')[-1] in exported]}{head}{body}" for head, body in functions.items()]
     return "\n".join([*sorted(declarations), *definitions])
+
+
+def across_modules(declaration: str, *, is_first: bool) -> str:
+    """For modules that are linked together: only the first that calls an inner function defines it."""
+    definition = declaration.removeprefix("define internal ")
+    if definition == declaration:
+        return declaration
+    return f"define hidden {definition}" if is_first else f"declare hidden {definition.partition(' #0 {')[0]}"
 
 
 def byte_array(content: bytes | memoryview) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Protocol, TypeAlias
 
 from lowtide.ir.dims import Dim
@@ -27,8 +28,15 @@ class Code(Protocol):
     def quotient(self, dividend: SsaValue, divisor: Dim) -> SsaValue: ...
 
 
+@cache
 def type_name(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
+
+
+@cache
+def _suffix(element: str, lanes: int) -> str:
+    element = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+    return f"v{lanes}{element}" if lanes else element
 
 
 def _arithmetic(
@@ -36,8 +44,8 @@ def _arithmetic(
 ) -> Callable[[SsaValue, ValueOrNumber], SsaValue]:
     def operator(self: SsaValue, other: ValueOrNumber) -> SsaValue:
         left, right = (self.like(other), self) if swapped else (self, self.like(other))
-        opcode = for_floats if self.is_float else for_integers
-        return self.code.pure(self.element, self.lanes, f"{opcode} {left}, {right.name}")
+        opcode = for_floats if self.element in _FLOATS else for_integers
+        return self.code.pure(self.element, self.lanes, f"{opcode} {left.type} {left.name}, {right.name}")
 
     return operator
 
@@ -72,8 +80,7 @@ class SsaValue:
     @property
     def suffix(self) -> str:
         """How an overloaded intrinsic's name spells this type."""
-        element = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}.get(self.element, self.element)
-        return f"v{self.lanes}{element}" if self.lanes else element
+        return _suffix(self.element, self.lanes)
 
     def like(self, other: ValueOrNumber) -> SsaValue:
         return other if isinstance(other, SsaValue) else self.code.constant(other, self.element, self.lanes)

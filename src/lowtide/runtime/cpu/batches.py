@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lowtide.kernels.abi import MEASURE, RUN_TASK
 from lowtide.kernels.link import Compilation
 from lowtide.kernels.processor import Processor
-from lowtide.kernels.ssa.builder import module_text
+from lowtide.kernels.ssa.builder import across_modules, module_text
 
 if TYPE_CHECKING:
     from lowtide.kernels.emit.text import KernelText
@@ -24,6 +24,7 @@ class Batches:
     def __init__(self, processor: Processor, pool: Executor) -> None:
         self._processor, self._pool = processor, pool
         self._seen: set[str] = set()
+        self._declared: set[str] = set()
         self._waiting: list[KernelText] = []
         self._started: list[tuple[Compilation, Future[None]]] = []
 
@@ -57,7 +58,9 @@ class Batches:
         kernels, self._waiting = self._waiting, []
         functions = {f"void @{kernel.name}": kernel.body for kernel in kernels} | functions
         declarations = declarations.union(*(kernel.declarations for kernel in kernels))
-        source = module_text(functions, declarations, RUN_TASK, MEASURE, *(kernel.name for kernel in kernels))
+        shared = [across_modules(it, is_first=it not in self._declared) for it in declarations]
+        self._declared |= declarations
+        source = module_text(functions, shared, RUN_TASK, MEASURE, *(kernel.name for kernel in kernels))
         # It is parsed here: that takes many short calls, after each of which another thread would wait for this one.
         compilation = Compilation(source, self._processor)
         self._started.append((compilation, self._pool.submit(compilation.run)))

@@ -66,7 +66,8 @@ def _by_output_vector(weight: np.ndarray, lanes: int) -> View:
     shape = (ceil_div(len(weight), lanes), *weight.shape[1:], lanes)
 
     def content() -> np.ndarray:
-        whole = np.pad(weight, [(0, -len(weight) % lanes), (0, 0), (0, 0), (0, 0)])
+        missing = -len(weight) % lanes
+        whole = np.pad(weight, [(0, missing), (0, 0), (0, 0), (0, 0)]) if missing else weight
         return np.moveaxis(whole.reshape(-1, lanes, *weight.shape[1:]), 1, -1)
 
     return weights(shape, FLOAT32, content)
@@ -77,10 +78,11 @@ def _product_stage(
 ) -> Stage:
     shape = (tiling.positions, weight.shape[1], len(weight))
 
-    def filters() -> np.ndarray:
-        both = np.kron(tiling.down.filter_matrix(), tiling.across.filter_matrix()).astype(np.float32)
+    both = np.kron(tiling.down.filter_matrix(), tiling.across.filter_matrix()).astype(np.float32)
+
+    def filters(columns: slice) -> np.ndarray:
         # A product for each channel is too small to wake BLAS's threads, which would spin while LLVM needs the cores.
-        by_channel = np.ascontiguousarray(weight.reshape(shape[2], shape[1], -1).transpose(1, 2, 0))
+        by_channel = np.ascontiguousarray(weight[columns].reshape(-1, shape[1], both.shape[1]).transpose(1, 2, 0))
         return (both @ by_channel).swapaxes(0, 1)
 
     left = replace(inputs, shape=products.shape, strides=(*inputs.strides[:4], 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypeVar
@@ -32,8 +33,8 @@ def transform_cycles(positions: int, channels: int, processor: Processor) -> flo
 
 
 @cache
-def _with_roots(roots: tuple[float, ...]) -> np.ndarray:
-    return np.polynomial.polynomial.polyfromroots(roots)
+def _other_roots(points: tuple[float, ...], point: float | None) -> list[float]:
+    return np.atleast_1d(np.poly([other for other in points if other != point]))[::-1].tolist()
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,13 @@ class Transform:
         """Where the polynomials are evaluated, besides at infinity."""
         return _POINTS[self.size]
 
-    def others(self, point: float | None) -> np.ndarray:
+    def others(self, point: float | None) -> list[float]:
         """The polynomial, constant term first, whose roots are the other points."""
-        return _with_roots(tuple(other for other in self.points if other != point))
+        return _other_roots(self.points, point)
 
     def scales(self) -> np.ndarray:
         """What each value of the filter's polynomial is multiplied by."""
-        return np.array([*(1 / np.polynomial.polynomial.polyval(at, self.others(at)) for at in self.points), 1])
+        return np.array([*(1 / math.prod(at - it for it in self.points if it != at) for at in self.points), 1])
 
     def filter_matrix(self) -> np.ndarray:
         powers = [[point**tap for tap in range(self.taps)] for point in self.points]
