@@ -11,6 +11,7 @@ from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.rewrite import Rewriter, rewrite, transform
 from lowtide.ir.types import FLOAT32, FLOATS, INT8
 from lowtide.passes.affine import affine_as_convolution
+from lowtide.quantize.frames import fold_normalization
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.transformers import normalize_after_product, shift_into_bias
 
@@ -19,7 +20,7 @@ _LARGE = 1 << 14  # elements
 
 def precondition(graph: Graph, scheme: Scheme) -> Graph:
     constraints = scheme.constraints
-    graph = tie_equal_weights(widen_floats(graph))
+    graph = fold_normalization(tie_equal_weights(widen_floats(graph)))
     if constraints.integer_only:
         # An output that is an input needs a copy, and the target can only copy integers.
         copies = {x: Node(ops.Reshape(x.shape), [x]) for x in graph.inputs}

@@ -10,12 +10,14 @@ import numpy as np
 from lowtide.ir import Node, Quant, ops
 from lowtide.ir.dims import product, upper_bound
 from lowtide.ir.types import INT16, DType
+from lowtide.passes.frames import reads_pixels
 from lowtide.quantize.formats import Formats
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.ranges import HUGE, Bounds, Range, possible_range
 from lowtide.quantize.roles import is_layer, is_tap, real_operands, variables
 
 _SMALLEST_RANGE = 1e-12
+_PIXELS = Range(0.0, 255.0)
 _WIDE_HEADROOM = 2.0  # 16 bits can spare one for values that calibration did not show
 _ALIKE = 4.0  # a tensor with other readers shares a concatenation's scale if that is no coarser than this
 _LARGEST_MULTIPLIER = 64  # from the operands' steps to the result's
@@ -46,6 +48,8 @@ def span_of(
     has_room: bool,
 ) -> Range:
     """What a group must cover. `has_room` lets one of 16 bits cover more."""
+    if reads_pixels(head) and head not in gains and not formats.scheme.is_symmetric(formats.dtypes[head]):
+        return _PIXELS.within(formats.relevant[head])  # a step for each level, however dark the calibration was
     spans = []
     for node in formats.groups[head]:
         own = bounds[node]

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowtide.errors import VendorError
-from lowtide.ir.types import BFLOAT16, TensorType
+from lowtide.ir.types import BFLOAT16, INT8, UINT8, TensorType
 from lowtide.runtime import worker
 from lowtide.runtime.delegate import Delegate, Runner
 
 _MAX_RANK = 6  # a tensor with more axes, or none, is a vector in the payload
+_STAND_INS = {BFLOAT16: np.dtype(np.uint16), UINT8: INT8}  # a buffer has no bfloat16, and TOSA no uint8
 
 
 def open_delegate(delegate: Delegate) -> Runner:
@@ -28,7 +29,7 @@ def open_tosa(tosa: bytes, outputs: Sequence[TensorType]) -> Runner:
 def _run(tosa: bytes, arrays: Sequence[np.ndarray], outputs: Sequence[TensorType]) -> list[np.ndarray]:
     import tosa_reference_model as model
 
-    arrays = [x.view(np.uint16) if x.dtype == BFLOAT16 else x for x in arrays]  # a buffer has no bfloat16
+    arrays = [x.view(_STAND_INS.get(x.dtype, x.dtype)) for x in arrays]
     results, status = model.run(
         tosa, [x if 0 < x.ndim <= _MAX_RANK else x.ravel() for x in arrays], tosa_level="EIGHTK"
     )

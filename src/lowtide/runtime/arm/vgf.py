@@ -38,6 +38,7 @@ def _environment() -> dict[str, str]:
 def _run(delegate: Delegate, environment: dict[str, str], *arrays: np.ndarray) -> list[np.ndarray]:
     input_bindings, output_bindings = read_bindings(memoryview(delegate.data))
     _require(len(output_bindings) == len(delegate.outputs) and all(at < len(arrays) for at in input_bindings))
+    arrays = tuple(x.view(np.int8) if x.dtype == np.uint8 else x for x in arrays)  # TOSA has no uint8
     values = {binding: arrays[binding] for binding in input_bindings}
     outputs = list(zip(output_bindings, delegate.outputs, strict=True))
     if wanted := {binding: math.prod(type.sizes) for binding, type in outputs if binding not in values}:

@@ -9,6 +9,8 @@ from functools import partial
 from lowtide.errors import LowtideError, VendorError
 from lowtide.formats.vela import in_order_of_places, write_stream
 from lowtide.ir import Graph
+from lowtide.ir.rewrite import rewrite
+from lowtide.passes.frames import convert_pixels_first, shift_whole_rows
 from lowtide.runtime.arm.ethos_u import SIMULATED
 from lowtide.runtime.arm.npu import MissingWaitError
 from lowtide.targets.base import Payload, Target
@@ -51,18 +53,20 @@ def target(
     support = limits.U85 if family == "u85" else limits.U55
     flags = [*(vela.FOR_LINUX if linux else ()), *([] if intermediates is None else [vela.TABULATE_LAYERS])]
     compile = partial(_payload, settings, flags)
-    shared = tosa_target(
-        name, support, compile, intermediates, _RULES, lambda graph: copy_shared_masks(arrange_sums(graph))
-    )
+    shared = tosa_target(name, support, compile, intermediates, _RULES, _finish)
     constraints = (
         shared.constraints if family == "u85" else replace(shared.constraints, needs_8_bits=limits.u55_needs_8_bits)
     )
     return replace(
         shared,
         constraints=constraints,
-        prepare=lambda graph: prepare_convolutions(widen_sums_of_powers(graph)),
+        prepare=lambda graph: prepare_convolutions(widen_sums_of_powers(convert_pixels_first(graph, quantizes=True))),
         note=SIMULATED,
     )
+
+
+def _finish(graph: Graph) -> Graph:
+    return copy_shared_masks(arrange_sums(rewrite(graph, [shift_whole_rows])))
 
 
 def _payload(settings: vela.Settings, flags: list[str], tosa: bytearray, graph: Graph, keep: Keep) -> Payload:

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.errors import FormatError, VendorError
 from lowtide.ir import Graph, Node, TensorType
+from lowtide.ir.types import UINT8
 from lowtide.runtime.arm.ethos_u import open_delegate
 from lowtide.runtime.arm.npu import StreamError
 from lowtide.runtime.arm.tosa import open_tosa
@@ -58,6 +59,8 @@ def require_faithful(payload: Payload, tosa: bytes, graph: Graph) -> None:
 
 
 def _probe(node: Node, random: np.random.Generator) -> np.ndarray:
+    if node.dtype == UINT8:  # a camera's frame
+        return random.integers(256, size=node.type.sizes, dtype=np.uint8)
     if not node.quant:  # an index or a mask
         return np.asarray(random.integers(2, size=node.type.sizes), node.dtype)
     low, high = node.quant.limits

@@ -14,6 +14,7 @@ from lowtide.files import write_atomically
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.rewrite import Rule
 from lowtide.passes import decompose
+from lowtide.passes.frames import convert_pixels_first
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.lower import lower
 from lowtide.passes.partition import with_own_outputs
@@ -108,6 +109,7 @@ def tosa_target(
         return lower(finish(graph), support.check_laid_out, _TRANSPOSE_RULES).graph
 
     def prepare(graph: Graph) -> Graph:
+        graph = convert_pixels_first(graph, quantizes=True)
         return stage_long_sums(widen_sums_of_powers(guard_operators(graph) if support.has_floats else graph))
 
     return Target(

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from lowtide.ir import Node, ops
-from lowtide.ir.types import BOOL, FLOAT32, FLOATS, INT8, INT32, DType
+from lowtide.ir.types import BOOL, FLOAT32, FLOATS, INT8, INT16, INT32, DType
 from lowtide.passes.bounds import integer_bounds
+from lowtide.passes.frames import reads_pixels
 from lowtide.targets.tosa import quantized
-from lowtide.targets.tosa.fixed_point import requantize
+from lowtide.targets.tosa.fixed_point import requantize, rescale
 from lowtide.targets.tosa.table import emits, is_quantized, missing, quant_of
 from lowtide.targets.tosa.tensors import Inexpressible, Tensor, apply, cast, constant, elementwise, scalar
 
@@ -98,6 +99,10 @@ def where(node: Node, op: ops.Where, condition: Tensor, a: Tensor, b: Tensor) ->
 @emits(ops.Cast)
 def convert(node: Node, op: ops.Cast, x: Tensor) -> Tensor:
     (source,) = node.inputs
+    if reads_pixels(node):
+        if node.quant:
+            return rescale(x, 1 / node.quant.scale, node.dtype, 0, node.quant.zero_point)
+        x = rescale(x, 1.0, INT16)
     if source.quant and node.quant:
         return requantize(x, quant_of(source), quant_of(node))
     if source.quant:

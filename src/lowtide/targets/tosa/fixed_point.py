@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, DType, Quant
+from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, DType, Quant
 from lowtide.targets.tosa.tensors import INT48, Inexpressible, Tensor, apply, constant, elementwise
 
 _MAX_SHIFT = 62
@@ -36,13 +36,13 @@ def rescale(x: Tensor, factor: float | np.ndarray, dtype: DType, zero_in: int = 
         "RESCALE",
         x,
         *operands,
-        constant(zero_in, x.dtype),
+        constant(zero_in, INT8 if x.dtype == UINT8 else x.dtype),
         constant(zero_out, dtype),
         dtype=dtype,
         scale32=bits == 31,
         rounding_mode="SINGLE_ROUND",
         per_channel=len(factors) > 1,
-        input_unsigned=False,
+        input_unsigned=x.dtype == UINT8,
         output_unsigned=False,
     )
 

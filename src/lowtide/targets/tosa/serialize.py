@@ -16,6 +16,7 @@ from lowtide.targets.tosa.tensors import INT48, Tensor, in_order
 _DTYPES = {
     "bool": "BOOL",
     "int8": "INT8",
+    "uint8": "INT8",  # a tensor has no sign of its own: the rescale that reads it says so
     "int16": "INT16",
     "int32": "INT32",
     "int64": "INT48",

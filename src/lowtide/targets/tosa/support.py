@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lowtide.ir import Node, build, ops
 from lowtide.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT8, INT16, INT32, DType
+from lowtide.passes.frames import reads_pixels
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
 from lowtide.passes.pooling import PoolLimits, check_pooling
@@ -71,7 +72,7 @@ class Support:
     def _check_types(self, node: Node) -> Refusal | None:
         is_layer = isinstance(node.op, ops.Conv | ops.Linear) and node.quant  # its float bias becomes an integer
         for x in (*node.inputs[: 2 if is_layer else None], node):
-            if x.dtype not in self.dtypes:
+            if x.dtype not in self.dtypes and not (reads_pixels(node) and x is not node):
                 remedy = _AVOID_FLOATS if x.type.is_float and not self.has_floats else None
                 return Refusal(f"{self.name} has no {x.dtype} tensors", remedy or "use float32 or int32")
             if not 0 < x.type.nbytes <= MAX_BYTES:

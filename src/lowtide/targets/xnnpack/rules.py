@@ -12,6 +12,7 @@ from lowtide.ir.rewrite import Rule
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8
 from lowtide.passes import decompose
 from lowtide.passes.decompose.ranks import around
+from lowtide.passes.frames import reads_pixels
 from lowtide.passes.pooling import pooling_rules
 from lowtide.passes.pooling.geometry import active_windows
 from lowtide.passes.pooling.movement import repool
@@ -26,7 +27,7 @@ from lowtide.targets.xnnpack.support import POOLS
 def convert_through_float32(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Cast) or FLOAT32 in (node.dtype, node.inputs[0].dtype):
         return None
-    if not node.type.real.is_float or not node.inputs[0].type.real.is_float:
+    if not reads_pixels(node) and not (node.type.real.is_float and node.inputs[0].type.real.is_float):
         return None
     return Node(node.op, [build.cast(node.inputs[0], FLOAT32)], node.quant)
 

@@ -10,6 +10,7 @@ import numpy as np
 from lowtide.formats.xnnpack import MAX_RANK
 from lowtide.ir import Node, ops
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8
+from lowtide.passes.frames import reads_pixels
 from lowtide.passes.pooling import PoolLimits, check_pooling
 from lowtide.targets.base import Refusal, lacks
 from lowtide.targets.xnnpack import nodes
@@ -37,7 +38,8 @@ def check(node: Node) -> Refusal | None:
 
 def _check_tensors(node: Node) -> Refusal | None:
     converts = isinstance(node.op, ops.Cast)
-    for x in (node, *node.inputs[: 1 if isinstance(node.op, ops.PackedLinear) else None]):
+    is_frame = reads_pixels(node) and node.dtype == FLOAT32
+    for x in (node, *node.inputs[: 0 if is_frame else 1 if isinstance(node.op, ops.PackedLinear) else None]):
         if x.dtype not in ((INT8,) if x.quant else (FLOAT32, FLOAT16)) and not (converts and x.dtype == BFLOAT16):
             limit = f"XNNPACK computes in float32, float16 and quantized int8, and this is {x.dtype}"
             return Refusal(limit, "keep the layer's tensors in float32")

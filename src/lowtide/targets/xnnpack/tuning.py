@@ -12,6 +12,7 @@ from lowtide.ir.types import FLOAT16, FLOAT32
 from lowtide.passes.affine import affine_as_convolution
 from lowtide.passes.angles import reduce_large_angles
 from lowtide.passes.attention import share_heads, unmask_softmaxes
+from lowtide.passes.frames import convert_pixels_first, shift_whole_rows
 from lowtide.passes.layout import channels_last
 from lowtide.passes.long_sums import stage_long_sums
 from lowtide.passes.pooling.geometry import sliding_windows
@@ -34,6 +35,7 @@ def layout(node: Node) -> ops.Order | None:
 
 
 def prepare(graph: Graph) -> Graph:
+    graph = convert_pixels_first(graph, quantizes=False)
     graph = reduce_views(rewrite(unmask_softmaxes(graph), [transposed_convolution, suit_kernels, share_heads]))
     return stage_long_sums(count_exactly(nest_concats(graph)))
 
@@ -42,7 +44,7 @@ def finish(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     affine = partial(affine_as_convolution, rewriter.is_shared, channels_last=True)
     clamp = partial(_clamp_before_rounding, rewriter.is_shared)
-    tuned = rewriter.run([_round_once, clamp, _mean_in_lanes, _maximum_by_axis, affine])
+    tuned = rewriter.run([_round_once, clamp, _mean_in_lanes, _maximum_by_axis, affine, shift_whole_rows])
     return avoid_inferring(guard_kernels(reduce_large_angles(tuned)))
 
 

@@ -16,10 +16,11 @@ from lowtide.formats import xnnpack
 from lowtide.formats.flat import Record
 from lowtide.ir import Graph, Node, TensorType, ops
 from lowtide.ir.blocks import BlockMatrix
-from lowtide.ir.types import FLOAT16, INT8
+from lowtide.ir.types import FLOAT16, INT8, UINT8, Quant
 from lowtide.targets.base import Payload
 
 BACKEND = "XnnpackBackend"
+_PIXELS = Quant(UINT8, (1.0,))  # XNNPACK has uint8 only as a quantized type
 
 
 def _unpacked_constants(graph: Graph) -> tuple[Node, ...]:
@@ -50,7 +51,7 @@ class Writer:
             self.ids[node] = self.tensor(node.type, external=position, flags=flags)
 
     def tensor(self, type: TensorType, **fields: int) -> int:
-        quant = type.quant
+        quant = type.quant or (_PIXELS if type.dtype == UINT8 else None)
         datatypes = xnnpack.PER_CHANNEL_DATATYPES if quant and quant.axis is not None else xnnpack.DATATYPES
         record = self._tensor_record(datatypes[type.dtype.name], type) | fields
         if not quant:
