@@ -67,7 +67,7 @@ def test_compile_run_and_inspect(command, model, folder, tmp_path, options, tole
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected(model, folder), atol=tolerance)
     assert json.loads(command("inspect", file, "--json").text) == lowtide.load(file).report.to_dict()
     assert command("inspect", file, "--html", tmp_path / "report.html").status == 0
-    assert "<svg" in (tmp_path / "report.html").read_text()
+    assert "Live memory over the run" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,18 +24,24 @@ def command(
     threads: Threads = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure for.")] = 2.0,
     profile: Annotated[bool, typer.Option("--profile", help="cpu: each kernel's time and share of the peak.")] = False,
+    html: Annotated[
+        str | None, typer.Option(metavar="FILE", help="cpu: write the report as a page, with each layer's time.")
+    ] = None,
     as_json: AsJson = False,
     method: MethodName = None,
 ) -> None:
     """Time a program on this machine. Without input files, it runs on random data."""
     import numpy as np
 
+    from lowtide.cli.destinations import destination, messages, write_text
     from lowtide.datasets import read_inputs
     from lowtide.datasets.made_up import random_inputs
+    from lowtide.runtime.cpu.layer_times import measured
     from lowtide.runtime.cpu.payloads import read_cpu_method
     from lowtide.runtime.cpu.profile import format_profile, profile_program
     from lowtide.runtime.model import chosen, load
 
+    page = None if html is None else destination(html, f"{Path(model.removeprefix('timm:')).stem}.html", model)
     source: str | bytes = model
     if model.startswith("timm:") or model.endswith(".pt2"):
         from lowtide.cli.models import by_method, compile_models
@@ -52,18 +60,21 @@ def command(
     times = _times(lambda: program(*arrays), seconds)
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}
     steps = []
-    if profile:
+    if profile or page:
         payload, signature = read_cpu_method(source, method)
         state = [np.array(tensor.initial, order="C") for tensor in signature.state]
         steps = profile_program(payload, [*arrays, *state], threads, seconds)
+    if page:
+        write_text(page, program.report.with_profile(measured(steps, arrays, threads)).to_html(Path(model).name))
+    say = partial(print, file=messages(page))
     if as_json:
         extras = {"calls": len(times)} | ({"steps": list(map(asdict, steps))} if profile else {})
-        print(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | extras))
+        say(json.dumps({f"{name}_ms": 1000 * value for name, value in figures.items()} | extras))
         return
-    print(program.report.summary())
+    say(program.report.summary())
     if profile:
-        print(format_profile(steps))
-    print(f"{len(times)} calls: " + ", ".join(f"{name} {1000 * value:.4g} ms" for name, value in figures.items()))
+        say(format_profile(steps))
+    say(f"{len(times)} calls: " + ", ".join(f"{name} {1000 * value:.4g} ms" for name, value in figures.items()))
 
 
 def _times(call: Callable[[], object], seconds: float) -> list[float]:

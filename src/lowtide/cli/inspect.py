@@ -19,6 +19,6 @@ def command(
     page = None if html is None else destination(html, f"{program.stem}.html", program)
     report = read_report(program, method)
     if page:
-        write_text(page, report.to_html())
+        write_text(page, report.to_html(program.name))
     text = json.dumps(report.to_dict(), indent=2) if as_json else f"Saved {page}" if page else report
     print(text, file=messages(page))

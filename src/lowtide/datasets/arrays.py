@@ -16,7 +16,7 @@ from lowtide.errors import InputError, LowtideWarning
 from lowtide.ir import TensorType, ops
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.sizes import fits
-from lowtide.report.text import counted
+from lowtide.report.wording import counted
 from lowtide.runtime.inputs import checked_inputs
 
 

@@ -19,7 +19,7 @@ from lowtide.datasets.calls import Call, DataSet, Sample, described, filled
 from lowtide.errors import InputError, LowtideWarning
 from lowtide.ir import TensorType
 from lowtide.ir.memory import ceil_div
-from lowtide.report.text import counted
+from lowtide.report.wording import counted
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.preprocessing import Preprocessing
 

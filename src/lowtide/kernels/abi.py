@@ -99,3 +99,4 @@ class StepSummary:
     flops: int
     bytes: int
     is_integer: bool
+    stages: Sequence[tuple[Sequence[str], int]]  # the fields of each one's origin, and its estimated cycles

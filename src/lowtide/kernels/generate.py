@@ -65,7 +65,9 @@ def _summarize(steps: Sequence[Step]) -> list[StepSummary]:
         main = max(step.stages, key=lambda stage: usual(stage.flops))
         names, layer = " + ".join(stage.name for stage in step.stages), main.origin.module or main.origin.operator
         shape = list(map(usual, step.stages[-1].output.shape))
-        result.append(StepSummary(names, layer, shape, resolve(step.flops), resolve(step.bytes), main.is_integer))
+        flops, size = resolve(step.flops), resolve(step.bytes)
+        stages = [(tuple(vars(stage.origin).values()), round(stage.cycles)) for stage in step.stages]
+        result.append(StepSummary(names, layer, shape, flops, size, main.is_integer, stages))
     return result
 
 

@@ -83,10 +83,12 @@ def _last_nodes(graph: Graph) -> dict[tuple[Origin, object], Node]:
 
 
 def _computes(node: Node) -> bool:
-    """Moving values adds no error, but a layer that computes in another axis order ends with a transpose."""
-    if isinstance(node.op, ops.Transpose) and node.inputs[0].origin == node.origin:
-        node = node.inputs[0]
-    return not isinstance(node.op, ops.Cast | ops.Movement)
+    """Moving values adds no error. But a layer may end by transposing its own result, and by rounding it."""
+    is_ending = isinstance(node.op, ops.Transpose) or (isinstance(node.op, ops.Cast) and node.quant)
+    if is_ending and node.inputs[0].origin == node.origin:
+        return _computes(node.inputs[0])
+    is_embedding = isinstance(node.op, ops.Take) and node.inputs[0].is_constant
+    return is_embedding or not isinstance(node.op, ops.Cast | ops.Movement)
 
 
 def _clipped(node: Node, values: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -9,7 +10,8 @@ from functools import cache, cached_property, partial
 from lowtide.forking import delaying_fork
 from lowtide.formats import container, pte
 from lowtide.report import Report
-from lowtide.runtime.delegate import BACKENDS, STOCK_BACKENDS, Runner
+from lowtide.report.timing import Schedule
+from lowtide.runtime.delegate import BACKENDS, CPU_BACKEND, STOCK_BACKENDS, Delegate, Runner
 from lowtide.runtime.manifest import Manifest, read_manifest
 from lowtide.runtime.reading import Rereader, Source
 from lowtide.runtime.sections import SECTIONS_SPEC, open_sections
@@ -24,6 +26,7 @@ class Method:
     def __init__(self, manifest: Manifest, make_runner: Callable[[], Runner], checks_inputs: bool = False) -> None:
         self.manifest, self.checks_inputs = manifest, checks_inputs
         self.runner: Runner | None = None
+        self.cpu_call: Delegate | None = None  # whose graph the report's page estimates the time of
         self._make_runner = make_runner
 
     # In Python 3.11 a `cached_property` holds a lock, which a fork must not copy.
@@ -45,7 +48,14 @@ class Method:
 
     @cached_property
     def _report(self) -> Report:
-        return self.manifest.report
+        report = self.manifest.report
+        return report.with_estimate(partial(_estimate, self.cpu_call, self.manifest)) if self.cpu_call else report
+
+
+def _estimate(call: Delegate, manifest: Manifest) -> Schedule:
+    from lowtide.runtime.cpu.layer_times import estimate
+
+    return estimate(call.data, len(manifest.inputs))
 
 
 def read_methods(file: memoryview, threads: int | None, source: Source | None) -> tuple[dict[str, Method], State]:
@@ -69,6 +79,8 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
                 methods[name] = Method(manifest, partial(open_sections, delegate))
             else:
                 methods[name] = Method(manifest, delegate.open, backend.checks_inputs)
+                holds_no_copy = source is None or isinstance(source, str | os.PathLike)
+                methods[name].cpu_call = delegate if delegate.backend == CPU_BACKEND and holds_no_copy else None
         else:
             methods[name] = Method(manifest, partial(open_steps, program, threads))
     return methods, State(initial, lends_memory=False)

@@ -121,7 +121,7 @@ def chosen(model: Model, method: str | None) -> Model:
 
 def read_report(source: Source, method: str | None = None) -> Report:
     """A file's report. Nothing is generated or run, so no vendor's package is needed."""
-    model = Model(read_file(source, keeps_graphs=False))
+    model = Model(read_file(source, keeps_graphs=False), source=source)
     return (model if method is None else chosen(model, method)).report
 
 

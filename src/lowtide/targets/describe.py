@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from lowtide.formats import pte
-from lowtide.ir import Graph, Node, Origin
+from lowtide.ir import Node, Origin
 from lowtide.ir.control import Cond, all_nodes
-from lowtide.ir.memory import Lifetime, plan_memory
+from lowtide.ir.memory import plan_memory
 from lowtide.ir.signature import Signature
 from lowtide.ir.text import format_op, op_label
 from lowtide.passes.lower import Refusal
 from lowtide.passes.partition import Partition
 from lowtide.quantize import Accuracy
 from lowtide.quantize.accuracy import EXACT
-from lowtide.report.text import Data
+from lowtide.report.schema import Data
 from lowtide.targets.base import Payload, Target
+from lowtide.targets.layer_figures import Layers, lifetimes
 from lowtide.targets.placement import Placement
 
 
@@ -43,16 +44,9 @@ def _accuracy(accuracy: Accuracy, signature: Signature) -> Data:
         "outputs": outputs,
         "samples": accuracy.samples,
         "held_out": accuracy.is_held_out,
+        "traced": accuracy.is_traced,
         "widened": [_origin(it.origin) | {"tensor": it.tensor, "dtype": it.dtype} for it in accuracy.widened],
     }
-
-
-def _activation_bytes(graph: Graph) -> int:
-    """The arena that the graph's tensors would need if nothing were fused."""
-    steps = {node: step for step, node in enumerate(graph.nodes) if not node.is_constant}
-    last = {node: steps[graph.users[node][-1]] if graph.users[node] else step for node, step in steps.items()}
-    last |= dict.fromkeys(graph.outputs, len(graph.nodes))
-    return plan_memory([Lifetime(node.type.nbytes, step, last[node]) for node, step in steps.items()])[1]
 
 
 def _total_estimates(payloads: Sequence[Payload]) -> dict[str, int]:
@@ -92,6 +86,11 @@ def describe(
     payloads = [all_payloads[part] for part in delegated]
     numbers = {node: number for number, part in enumerate(delegated) for node in part.members}
     positions = {node: position for position, node in enumerate([*graph.inputs, *graph.operations])}
+    lives = lifetimes(graph)
+    layers = Layers(graph, len(signature.input_names), numbers, lives)
+    layers.add_steps(step for payload in payloads for step in payload.steps)
+    if accuracy:
+        layers.add_errors(accuracy)
     return {
         "target": placement.target.name,
         "precision": precision,
@@ -124,7 +123,7 @@ def describe(
         ],
         "memory": {
             "weight_bytes": sum(node.type.nbytes for node in set(all_nodes(graph)) if node.is_constant),
-            "activation_bytes": _activation_bytes(graph),
+            "activation_bytes": plan_memory(list(lives.values()))[1],
             "arena_bytes": program.arena_bytes,
         },
         "estimates": _total_estimates(payloads),
@@ -136,7 +135,9 @@ def describe(
                 "type": str(node.type),
                 "inputs": [positions[source] for source in dict.fromkeys(node.inputs) if source in positions],
                 "partition": numbers.get(node),
+                "layer": layers.numbers.get(node),
             }
             for node in positions
         ],
+        "layers": layers.rows,
     }

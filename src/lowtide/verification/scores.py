@@ -12,7 +12,7 @@ import numpy as np
 from lowtide.datasets import Call, DataSet
 from lowtide.datasets.classes import Numbering, class_scores, number_folders
 from lowtide.quantize.layer_errors import signal_to_noise
-from lowtide.report.text import counted
+from lowtide.report.wording import counted
 
 _WORST_SHOWN = 5
 
