@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from lowtide.runtime.arm import driver
 
 HERE = Path(__file__).resolve().parent
 
@@ -24,7 +27,9 @@ BOARDS = {
 }
 
 
-def run_firmware(folder: Path, files: Sequence[Path], cpu: str, float_abi: str = "hard") -> str:
+def run_firmware(
+    folder: Path, files: Sequence[Path | str], cpu: str, float_abi: str = "hard", pass_fds: Sequence[int] = ()
+) -> str:
     """Links C sources and objects, runs them in `folder`, and returns what they print."""
     board, image = BOARDS[cpu], folder.resolve() / "firmware.elf"
     build = ["arm-none-eabi-gcc", f"-mcpu={cpu}", f"-mfloat-abi={float_abi}", "-O1", f"-I{HERE}", f"-I{folder}"]
@@ -33,7 +38,19 @@ def run_firmware(folder: Path, files: Sequence[Path], cpu: str, float_abi: str =
     subprocess.run([*build, HERE / "board.c", *files, "-lm", "-o", image], check=True)
     emulate = ["qemu-system-arm", "-M", board.machine, "-display", "none", "-serial", "none", "-monitor", "none"]
     emulate += ["-semihosting", "-icount", "shift=0", "-kernel", str(image)]
-    result = subprocess.run(emulate, cwd=folder, capture_output=True, text=True, timeout=300, check=False)
+    result = subprocess.run(
+        emulate, cwd=folder, capture_output=True, text=True, timeout=300, check=False, pass_fds=pass_fds
+    )
     if result.returncode:
         raise RuntimeError(f"the firmware ended with {result.returncode}: {result.stdout}{result.stderr}")
     return result.stdout
+
+
+def run_with_npu(folder: Path, files: Sequence[Path | str], cpu: str, float_abi: str = "hard") -> str:
+    """The same for firmware that calls the Ethos-U driver, whose calls Lowtide's simulator answers."""
+    command = [sys.executable, "-m", driver.__name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as simulator:
+        assert simulator.stdin and simulator.stdout
+        calls, replies = simulator.stdin.fileno(), simulator.stdout.fileno()
+        flags = [f"-I{driver.FOLDER}", f'-DNPU_CALLS="/dev/fd/{calls}"', f'-DNPU_REPLIES="/dev/fd/{replies}"']
+        return run_firmware(folder, [*files, HERE / "npu_driver.c", *flags], cpu, float_abi, (calls, replies))

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.firmware import Case, run_cases
+from support.c_programs import require
+from support.firmware import TOOLS, Case, run_cases
 from torch import nn
 
 import lowtide
@@ -50,7 +51,47 @@ def test_what_the_quantizer_makes_runs(precision, options, tmp_path):
         (result,) = run_cases(tmp_path, [Case(graph, [[x.numpy()]])], Core(cpu))
         np.testing.assert_allclose(result.outputs[0][0], program(x), atol=0.01)
     if options:
-        assert all("layer_norm" in layer for layer in result.firmware.float_layers)
+        assert not result.firmware.float_layers
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.key, self.head = nn.Linear(6, 40), nn.Linear(40, 3)
+        self.register_buffer("cache", torch.zeros(50, 40))
+        self.register_buffer("place", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, x):
+        self.cache.index_copy_(0, self.place, self.key(x))
+        self.place += 1
+        return self.head(self.cache)[:4]
+
+
+class Rewinding(nn.Module):
+    """The same buffers, by their names."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("place", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, steps):
+        self.place -= steps
+        return self.place * 2
+
+
+@pytest.mark.parametrize(("target", "options"), [("cpu", {"integer_only": True}), ("ethos-u55-128", {})])
+def test_methods_share_state_that_is_stored_in_bytes(target, options, tmp_path):
+    torch.manual_seed(0)
+    rows, steps = [(torch.randn(1, 6),) for _ in range(4)], (torch.tensor([2]),)
+    models, calibration = {"forward": Remembering(), "rewind": Rewinding()}, {"forward": rows, "rewind": [steps]}
+    examples = {name: calls[0] for name, calls in calibration.items()}
+    program = lowtide.compile(models, examples, target, "int8", calibration, **options)
+    methods, calls = ["forward"] * 3 + ["rewind", "forward"], [*rows[:3], steps, rows[3]]
+    case = Case(program, [[x.numpy()] for (x,) in calls], methods=methods)
+    (result,) = run_cases(tmp_path, [case], Core("cortex-m55"))
+    for method, call, (found,) in zip(methods, calls, result.outputs, strict=True):
+        np.testing.assert_allclose(found, program.methods[method](*call), atol=0.02)
+    assert result.firmware.workspace_bytes < models["forward"].cache.nbytes
 
 
 def test_the_command_prints_the_memory_and_refuses_what_cannot_be(tmp_path):
@@ -74,6 +115,7 @@ def test_cores_are_named_by_triple_or_by_name():
 
 
 def test_the_keyword_spotter_hears_what_was_said(tmp_path):
+    require(*TOOLS)
     command = [sys.executable, ROOT / "examples/cortex_m/keyword_spotter.py", tmp_path]
     printed = subprocess.check_output(command, text=True)
     assert re.findall(r'Heard "(\w+)"', printed) == re.search(r"Saying: (.*)", printed)[1].split()

@@ -1,11 +1,12 @@
 """Cortex-M objects, linked into firmware and run under QEMU, against the IR's evaluator."""
 
+import itertools
 import re
 
 import numpy as np
 import pytest
 from support.firmware import Case, run_cases
-from support.micro_graphs import LAYERS, Maker, network
+from support.micro_graphs import LAYERS, Maker, comparison, masked_softmax, matmul, network, steep_function
 
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.interface import Interface, Method
@@ -14,8 +15,8 @@ from lowtide.ir import Graph, Node, Sliding, TensorType, build, ops
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.graph import Origin, originating
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Quant
+from lowtide.ir.windows import Adaptive
 from lowtide.kernels.abi import Fault
-from lowtide.micro.link import assembly_of
 from lowtide.micro.machine.cores import Core
 
 M55, M4 = Core("cortex-m55"), Core("cortex-m4")
@@ -34,7 +35,7 @@ def built(graph, limit=None):
 def assert_close(node, found, expected, label):
     """A value near a tie may round the other way, and a 16-bit table is good to two steps."""
     errors = np.abs(found - expected.astype(np.float64))
-    allowed = {1: 1, 2: 3}[node.dtype.itemsize] if node.quant else 2e-4 * np.abs(expected).max()
+    allowed = {1: 1, 2: 3}[node.dtype.itemsize] if node.quant else 2e-4 * np.abs(expected).max() * node.type.is_float
     assert errors.max() <= allowed, label
     if node.dtype == INT8 and errors.size > 200 and not isinstance(node.op, ops.Pool):
         assert errors.mean() < 0.15, label
@@ -47,7 +48,7 @@ def assert_match(folder, cases, core):
         for node, found, wanted in zip(case.graph.outputs, result.outputs[0], expected, strict=True):
             assert_close(node, found, wanted, f"case {number}")
         assert result.statuses == [0]
-        assert result.stack_bytes <= result.firmware.stack_bytes <= result.stack_bytes + 200
+        assert result.stack_bytes <= result.firmware.linked.stack_bytes <= result.stack_bytes + 200
     return results
 
 
@@ -150,6 +151,37 @@ def test_ties_of_a_mean_do_not_all_round_up(core, tmp_path):
     np.testing.assert_array_equal(result.outputs[0][0], make.value(graph.outputs[0]))
 
 
+@INSTRUCTION_SETS
+def test_an_adaptive_mean_is_a_nearest_step(core, tmp_path):
+    """Bins of six or twelve cells have exact ties, which floats and fixed point may round differently."""
+    make, quant = Maker(0), Quant(INT8, (0.03,), 5)
+    x = make.given(make.random.integers(-128, 128, (1, 13, 19, 24)).astype(INT8), quant)
+    windows = {1: Adaptive(5), 2: Adaptive(7)}
+    graph = Graph((x,), (build.pool("average", x, windows, quant=quant),))
+    (result,) = run_cases(tmp_path, [Case(graph, [[make.values[x]]])], core)
+    exact = make.value(build.pool("average", make.given(make.values[x].astype(FLOAT32)), windows))
+    assert np.abs(result.outputs[0][0] - exact).max() == pytest.approx(0.5, abs=1e-4)
+
+
+@INSTRUCTION_SETS
+def test_lines_at_their_limits(core, tmp_path):
+    """Rows that are constant, that vary by one step far from zero, and that span the whole range."""
+    cases = []
+    for dtype, length, scale in itertools.product((INT8, INT16), (2, 1003), (1e-4, 40.0)):
+        make, (low, high) = Maker(length, dtype), Quant(dtype, ()).limits
+        rows = [np.full(length, high), high - (np.arange(length) == 1), make.random.choice([low, high], length)]
+        x = make.given(np.array([*rows, make.random.integers(low, high, length)], dtype), Quant(dtype, (scale,), 3))
+        lines = ops.Normalize((1,), 1e-5), ops.Normalize((1,), 1e-12), ops.Softmax(1), ops.Softmax(1, log=True)
+        cases.append(case_of(make, *(make.quantized(Node(op, [x])) for op in lines)))
+    assert not any(result.firmware.float_layers for result in assert_match(tmp_path, cases, core))
+
+
+def test_a_mask_does_not_swamp_the_scores(tmp_path):
+    make = Maker(0, INT8)
+    scores = build.binary("add", make.input(4, 9), build.constant(np.triu(np.full((4, 9), -1e7), 3), FLOAT32))
+    assert_match(tmp_path, [case_of(make, Node(ops.Softmax(1), [scores]))], M4)
+
+
 def test_the_default_workspace_is_within_the_live_activations():
     make = Maker(0, INT8)
     x = make.input(1, 3, 30, 20)
@@ -165,7 +197,7 @@ def test_no_optional_float_instruction_is_used(cpu, has_hard_floats):
     make, core = Maker(0), Core(cpu, has_hard_floats)
     x = make.given(np.ones(16, FLOAT32))
     interface = Interface("net", {"net": Method(make.graph(build.binary("pow", x, build.unary("tanh", x))))})
-    assembly = assembly_of(firmware_object(interface, core).source, core)
+    assembly = firmware_object(interface, core).linked.assembly
     assert not re.search(r"\.f64|\.f16|\.f32\tq", assembly)
     assert bool(re.search(r"\tv(?!mov)\S*\.f32", assembly)) == has_hard_floats  # Helium alone has the move
 
@@ -205,7 +237,9 @@ def test_integer_layers_need_no_floats(dtype):
     make = Maker(1, dtype)
     x = make.quantized(build.unary("hardswish", make.conv(make.input(1, 4, 9, 9), 8)))
     gate = make.quantized(build.unary("sigmoid", make.quantized(build.reduce("mean", x, [2, 3]))))
-    graph = make.graph(make.quantized(Node(ops.Softmax(1), [make.quantized(build.binary("mul", x, gate))])))
+    x = make.quantized(Node(ops.Normalize((1,), 1e-5), [make.quantized(build.binary("mul", x, gate))]))
+    others = [layer(make) for layer in (comparison, steep_function, masked_softmax, matmul) for _ in range(3)]
+    graph = make.graph(make.quantized(Node(ops.Softmax(1), [x])), *(it for it in others if not it.type.is_float))
     firmware = built(graph)
     assert not firmware.float_layers
     assert not re.search(r"\bfloat\b", firmware.source)

@@ -5,13 +5,13 @@ import shutil
 import subprocess
 
 import pytest
+from support.c_programs import require
 from support.micro_graphs import Maker
 
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.interface import Interface, Method
 from lowtide.ir import Sliding
 from lowtide.ir.types import INT8
-from lowtide.micro.link import assembly_of
 from lowtide.micro.machine.cores import Core
 
 CORE = Core("cortex-m55")
@@ -22,13 +22,14 @@ def innermost_loops(channels, outputs, groups, size):
     make = Maker(3, INT8)
     x = make.quantized(make.conv(make.input(1, channels, 12, 12), outputs, groups, (Sliding(size),) * 2))
     graph = make.graph(make.quantized(make.conv(x, 1, 1, (Sliding(1, 20),) * 2)))
-    assembly = assembly_of(firmware_object(Interface("net", {"net": Method(graph)}), CORE).source, CORE)
+    assembly = firmware_object(Interface("net", {"net": Method(graph)}), CORE).linked.assembly
     loop = r"^(\.LBB\w+):\n((?:(?!\.LBB\w+:).*\n)*?)\t(?:le|bne\S*)\t(?:lr, )?\1$"
     return [body for _, body in re.findall(loop, assembly, re.MULTILINE)]
 
 
 def cycles(loop):
-    command = [shutil.which("llvm-mca-19") or "llvm-mca", f"-mtriple={CORE.triple}", f"-mcpu={CORE.cpu}"]
+    require(tool := shutil.which("llvm-mca-19") or "llvm-mca")
+    command = [tool, f"-mtriple={CORE.triple}", f"-mcpu={CORE.cpu}"]
     report = subprocess.check_output([*command, f"-iterations={TURNS}"], input=loop, text=True)
     return int(re.search(r"Total Cycles: +(\d+)", report)[1]) / TURNS
 

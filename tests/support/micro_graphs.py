@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from lowtide.ir import Graph, Node, Sliding, TensorType, build, ops
+from lowtide.ir.control import Cond, While, stand_ins
 from lowtide.ir.evaluate import evaluate_node, real_values
+from lowtide.ir.ops.elementwise import COMPARISONS
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, INT64, DType, Quant
 from lowtide.ir.windows import Adaptive, Sampling
 
@@ -169,7 +171,11 @@ def elementwise(make: Maker) -> Node:
 
 def normalization(make: Maker) -> Node:
     x, axis = make.input(2, make.size(2, 30), make.size(5, 30)), make.size(1, 2)
-    op = make.pick(ops.Softmax(axis), ops.Softmax(axis), ops.Softmax(axis, log=True), ops.Normalize((2,), 1e-5))
+    x = make.pick(
+        x, x, make.layer(ops.Linear(), x, 19, x.type.sizes[-1]), make.given(real_values(make.value(x), x.type))
+    )
+    norm = ops.Normalize(make.pick((axis,), (1, 2)), make.pick(1e-5, 0.1))
+    op = make.pick(ops.Softmax(axis), ops.Softmax(axis, log=True), norm, norm)
     return make.pick(make.quantized, make.quantized, lambda node: node)(Node(op, [x]))
 
 
@@ -191,9 +197,92 @@ def movement(make: Maker) -> Node:
     )
 
 
+def _any_kind(make: Maker, *shape: int) -> Node:
+    """Quantized, in floats, or of integers, with many ties."""
+    whole = make.random.integers(-3, 4, shape)
+    return make.pick(
+        lambda: build.cast(make.input(*shape), FLOAT32),
+        lambda: make.given(whole.astype(FLOAT32) / 2),
+        lambda: make.given(whole.astype(make.pick(INT32, INT64))),
+    )()
+
+
+def positions(make: Maker) -> Node:
+    x, axis = _any_kind(make, 2, make.size(1, 6), make.size(1, 9), make.size(1, 30)), make.size(1, 3)
+    if x.type.is_float and make.pick(0, 1):
+        sizes = {axis: make.size(1, min(x.type.sizes[axis], 3)) for axis in range(axis, 4)}
+        sliding = {axis: Sliding(size, make.size(1, 2), 1, (size // 2,) * 2) for axis, size in sizes.items()}
+        windows = {axis: make.pick(window, Adaptive(make.size(1, 4))) for axis, window in sliding.items()}
+        return Node(ops.PoolIndices(tuple(map(windows.get, range(4)))), [x])
+    return Node(ops.ArgSort(axis, make.size(1, x.type.sizes[axis]), make.pick(False, True)), [x])
+
+
+def totals(make: Maker) -> Node:
+    x, axis = _any_kind(make, 2, make.size(2, 9), make.size(2, 9)), make.size(1, 2)
+    combine = make.pick("add", "add", "mul", "maximum", "minimum", "logaddexp" if x.type.is_float else "add")
+    reduced = build.reduce(make.pick("sum", "prod", "max", "min"), x, [axis])
+    return make.pick(Node(ops.Cumulate(combine, axis), [x]), reduced)
+
+
+def indexing(make: Maker) -> Node:
+    x, axis, count = make.input(make.size(2, 5), make.size(2, 9), make.size(2, 9)), make.size(0, 2), make.size(1, 4)
+    length, shape = x.type.sizes[axis], ops.replaced(x.type.sizes, axis, count)
+    each, updates = make.given(make.random.integers(0, length, shape)), make.input(*shape)
+    rows = make.given(make.random.integers(-length, length, count).astype(INT32))
+    reals = build.cast(x, FLOAT32), build.cast(updates, FLOAT32)
+    return make.pick(
+        Node(ops.Gather(axis), [x, each]),
+        Node(ops.Scatter(axis, length), [updates, each]),
+        build.quantize(Node(ops.Put((axis,), wraps=True), [*reals, rows]), x.quant),
+        Node(ops.Put((axis,), make.pick("set", "add", "maximum")), [*reals, each]),
+    )
+
+
+def comparison(make: Maker) -> Node:
+    a = make.image(make.size(1, 20))
+    levels = real_values(make.value(a), a.type).reshape(-1)
+    bound = make.pick(make.input(*a.type.sizes), float(make.pick(*levels[:9])), 0.0, 1e-9, -np.inf, 0.3)
+    truth = build.binary(make.pick(*COMPARISONS), *make.pick((a, bound), (bound, a)))
+    return make.pick(truth, build.where(truth, a, make.pick(-np.inf, 0.2), a.quant))
+
+
+def steep_function(make: Maker) -> Node:
+    x = make.input(3, make.size(5, 60))
+    positive = make.quantized(build.clamp(x, 0.01))
+    return make.quantized(
+        make.pick(
+            build.unary(make.pick("log", "sqrt", "rsqrt"), positive),
+            build.unary(make.pick("floor", "round", "sign"), x),
+            build.binary("div", make.pick(1.0, make.input(*x.type.sizes)), positive),
+        )
+    )
+
+
+def masked_softmax(make: Maker) -> Node:
+    x, hiding = make.input(2, 6, make.size(2, 20)), make.pick(-np.inf, float(np.finfo(FLOAT32).min))
+    shown = make.random.random((1, *x.type.sizes[1:])) < np.linspace(0, 1, 6)[:, None]  # from no cell to all
+    mask, scores = make.pick(make.given, build.constant)(shown), build.cast(x, FLOAT32)
+    hidden = make.pick(
+        build.where(mask, scores, hiding), build.binary("add", scores, build.where(mask, build.scalar(0, x), hiding))
+    )
+    return make.quantized(Node(ops.Softmax(2, masked=True), [hidden]))
+
+
+def control(make: Maker) -> Node:
+    x, limit = build.cast(make.input(make.size(1, 4), 5), FLOAT32), make.given(np.array(make.size(0, 5)))
+    operands = [x, build.constant(0, INT64), limit]
+    value, turn, most = inputs = tuple(stand_ins(operands))
+    mixed = build.binary("add", build.unary("tanh", value), build.reduce("max", value, [1]))
+    if make.pick(0, 1):
+        bodies = Graph(inputs, (build.binary("lt", turn, most),)), Graph(inputs, (mixed, build.binary("add", turn, 1)))
+        return Node(While(0, bodies), operands)
+    bodies = Graph(inputs, (mixed, turn)), Graph(inputs, (value, most))
+    return Node(Cond(0, bodies), [build.binary("gt", limit, 2), *operands])
+
+
 LAYERS: tuple[Callable[[Maker], Node], ...] = (
     convolution, convolution, depthwise, linear, matmul, pool, reduction, elementwise, normalization, movement,
-    float_convolution,
+    float_convolution, positions, totals, indexing, comparison, steep_function, masked_softmax, control,
 )  # fmt: skip
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
@@ -14,20 +15,16 @@ from lowtide.c_export.backend import backend_file, backend_source
 from lowtide.c_export.cmake import cmake_text
 from lowtide.c_export.firmware import firmware_object
 from lowtide.c_export.header import header_text
-from lowtide.c_export.interface import Interface, Method, prefixed
-from lowtide.c_export.npu_object import npu_object
-from lowtide.c_export.npu_program import NpuProgram, is_for_npu, read_npu_program
+from lowtide.c_export.interface import Interface
+from lowtide.c_export.npu_program import is_for_npu
 from lowtide.c_export.object_file import object_file
 from lowtide.c_export.processors import named_variants
+from lowtide.c_export.reading import read_interface
 from lowtide.errors import LowtideError
 from lowtide.files import write_atomically
 from lowtide.forking import delaying_fork
 from lowtide.formats import pte
 from lowtide.ir.dims import DynamicSizeError
-from lowtide.ir.rewrite import specialize
-from lowtide.ir.sections import has_sections
-from lowtide.ir.serialize import decode_graph
-from lowtide.ir.sizes import bind_sizes
 from lowtide.kernels.processor import Processor
 from lowtide.micro.machine.cores import Core, is_microcontroller, named_core
 from lowtide.program import Program
@@ -35,6 +32,7 @@ from lowtide.runtime.cpu.payloads import CpuMethod, cpu_methods
 from lowtide.runtime.reading import Source, read_file
 
 _MOST_THREADS = 256
+_Files = Mapping[str, bytes | bytearray | memoryview]  # by what follows the name
 
 
 def _check_name(name: str) -> None:
@@ -46,26 +44,13 @@ def _read(program: Program | Source) -> memoryview:
     return read_file(program.to_bytes() if isinstance(program, Program) else program)
 
 
-def _write(folder: str | os.PathLike[str], name: str, files: Mapping[str, bytes | bytearray | memoryview]) -> None:
+def _write(folder: str | os.PathLike[str], name: str, files: _Files) -> None:
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise LowtideError(f"cannot make the folder {folder}: {error.strerror}") from error
     for ending, content in files.items():
         write_atomically(Path(folder, name + ending), content)
-
-
-def _method(name: str, stored: CpuMethod, shapes: Sequence[Sequence[int]]) -> Method:
-    graph, signature = decode_graph(stored.payload), stored.signature
-    if has_sections(graph):
-        raise LowtideError(
-            "exported code cannot have sizes that depend on values, as those of nonzero, nms and x[mask] do: "
-            "return a result of a fixed size, such as from topk, and filter it in the application"
-        )
-    if shapes:
-        state = [tensor.initial.shape for tensor in signature.state]
-        graph = specialize(graph, bind_sizes(graph.inputs, [*shapes, *state]))
-    return Method(graph, signature.output_names, [tensor.name for tensor in signature.state], name)
 
 
 def _fingerprint(stored: Mapping[str, CpuMethod], *options: object) -> int:
@@ -76,19 +61,7 @@ def _fingerprint(stored: Mapping[str, CpuMethod], *options: object) -> int:
     return digest.intdigest() >> 1
 
 
-def _interface(
-    stored: Mapping[str, CpuMethod], name: str, shapes: Sequence[Sequence[int]], threads: int, *, executorch: bool
-) -> Interface:
-    if shapes and len(stored) > 1:
-        raise LowtideError("--shape is for a program with one method: compile each method for its own shapes")
-    methods = prefixed(name, {own: _method(own, method, shapes) for own, method in stored.items()})
-    state = {tensor.name: tensor.initial for method in stored.values() for tensor in method.signature.state}
-    fingerprint = _fingerprint(stored, [list(map(int, shape)) for shape in shapes], threads) if executorch else None
-    return Interface(name, methods, state, threads, fingerprint)
-
-
-def _files(interface: Interface, processors: Sequence[Processor]) -> dict[str, bytes | bytearray | memoryview]:
-    """By what follows the name."""
+def _files(interface: Interface, processors: Sequence[Processor]) -> _Files:
     try:
         code, workspace_bytes = object_file(interface, *processors)
     except DynamicSizeError as error:
@@ -111,22 +84,17 @@ def _files(interface: Interface, processors: Sequence[Processor]) -> dict[str, b
 
 
 def _firmware_files(
-    interface: Interface, core: Core, workspace_limit: int | None, log: Callable[[str], object] | None
-) -> dict[str, bytes | bytearray | memoryview]:
-    firmware = firmware_object(interface, core, workspace_limit)
+    interface: Interface, target: Core | Processor, workspace_limit: int | None, log: Callable[[str], object] | None
+) -> _Files:
+    firmware = firmware_object(interface, target, workspace_limit)
     if log:
         log(str(firmware))
+    device = f"{target}{' and an Ethos-U' * bool(firmware.npu_bytes)}"
     return {
-        ".o": firmware.content,
-        ".h": header_text(interface, str(core), firmware.workspace_bytes).encode(),
-        ".cmake": cmake_text(interface.name, core.triple, has_backend=False).encode(),
+        ".o": firmware.linked.content,
+        ".h": header_text(interface, device, firmware.workspace_bytes).encode(),
+        ".cmake": cmake_text(interface.name, target.triple, has_backend=False).encode(),
     }
-
-
-def _npu_files(name: str, program: NpuProgram, target: Core | Processor) -> dict[str, bytes | bytearray | memoryview]:
-    code, workspace_bytes = npu_object(name, program, target)
-    header = header_text(Interface(name, {name: program.method}), f"{target} and an Ethos-U", workspace_bytes)
-    return {".o": code, ".h": header.encode(), ".cmake": cmake_text(name, target.triple, has_backend=False).encode()}
 
 
 def export_array(program: Program | Source, name: str, folder: str | os.PathLike[str]) -> Path:
@@ -158,8 +126,6 @@ def export_c(
     _check_name(name)
     core = named_core(triple, cpu) if is_microcontroller(triple, cpu) else None
     processors = [] if core else named_variants(triple, cpu)
-    if workspace_limit is not None and not core:
-        raise LowtideError("--workspace-limit is for Cortex-M: leave it out, or name a core such as --cpu cortex-m55")
     if not 1 <= threads <= _MOST_THREADS:
         raise LowtideError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
     if threads > 1 and any("windows" in processor.triple for processor in processors):
@@ -168,12 +134,18 @@ def export_c(
     if executorch and isinstance(program, str | os.PathLike) and written.resolve() == Path(program).resolve():
         raise LowtideError(f"the backend's file would overwrite {program}: choose another name or folder")
     programs = pte.read_methods(_read(program))
-    if is_for_npu(programs):
-        if shapes or threads > 1 or executorch or workspace_limit is not None or len(processors) > 1:
-            raise LowtideError("an Ethos-U program takes only --name, --output, and one --triple and --cpu")
-        files = _npu_files(name, read_npu_program(programs), core or processors[0])
+    interface = read_interface(programs, name, shapes)
+    if core or is_for_npu(programs):
+        if threads > 1 or executorch or len(processors) > 1:
+            raise LowtideError(
+                "firmware has one thread, one --cpu and no runtime: leave out --threads and --executorch"
+            )
+        files = _firmware_files(interface, core or processors[0], workspace_limit, log)
+    elif workspace_limit is not None:
+        raise LowtideError("--workspace-limit is for Cortex-M: leave it out, or name a core such as --cpu cortex-m55")
     else:
-        interface = _interface(cpu_methods(programs), name, shapes, threads, executorch=executorch)
-        files = _firmware_files(interface, core, workspace_limit, log) if core else _files(interface, processors)
+        options = [list(map(int, shape)) for shape in shapes], threads
+        fingerprint = _fingerprint(cpu_methods(programs), *options) if executorch else None
+        files = _files(replace(interface, threads=threads, fingerprint=fingerprint), processors)
     _write(folder, name, files)
     return Path(folder, f"{name}.o"), Path(folder, f"{name}.h")

@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from lowtide.ir.types import BOOL, FLOAT32, DType
 from lowtide.kernels.ssa.builder import FunctionBuilder
 from lowtide.kernels.ssa.values import SsaValue, type_name
 
 WORD = 4  # bytes, and the most alignment that any instruction needs
-
-
-def element_of(dtype: DType) -> str:
-    return "float" if dtype == FLOAT32 else "i8" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
 class Code(FunctionBuilder):
@@ -108,6 +103,16 @@ class Code(FunctionBuilder):
             yield current, tile
         if rest:
             yield [self._stepped(it, step * whole * tile) for it, step in zip(pointers, steps, strict=True)], rest
+
+    def vectors(
+        self, size: int, lanes: int, pointers: Sequence[SsaValue], steps: Sequence[int], state: list[SsaValue]
+    ) -> Iterator[tuple[list[SsaValue], int]]:
+        """`cut`, but the remainder is a loop over single cells, so that no vector has unused lanes."""
+        for current, count in self.cut(size, lanes, pointers, steps, state):
+            if count == lanes:
+                yield current, count
+            else:
+                yield from ((cell, 1) for cell in self.walk(count, current, steps, state))
 
     def unrolled(
         self, size: int, times: int, pointers: Sequence[SsaValue], steps: Sequence[int]

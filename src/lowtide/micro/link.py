@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
 from lowtide.forking import delaying_fork
+from lowtide.kernels.link import compile_object
+from lowtide.kernels.processor import Processor
 from lowtide.kernels.ssa.builder import byte_array
 from lowtide.micro.code import WORD
-from lowtide.micro.generate import WEIGHTS
+from lowtide.micro.generate import Flash
 from lowtide.micro.machine.cores import Core
 
 _LIBRARY_STACK = 96  # bytes allowed for a routine of the toolchain, such as a 64-bit division
@@ -20,9 +24,25 @@ _ATTRIBUTES = "attributes #0 = { nounwind noinline }"
 
 @dataclass(frozen=True)
 class Linked:
+    """The stack is known only with a `core`. `source` leaves out the constants."""
+
     content: bytes
-    code_bytes: int
-    stack_bytes: int
+    core: Core | None = None
+    source: str = ""
+
+    @cached_property
+    def assembly(self) -> str:
+        assert self.core
+        with _parsed(self.source, self.core) as (machine, module):
+            return str(machine.emit_assembly(module))
+
+    @property
+    def code_bytes(self) -> int:
+        return sum(it.size() for it in llvm.ObjectFileRef.from_data(self.content).sections() if it.is_text())
+
+    @property
+    def stack_bytes(self) -> int:
+        return _stack_bytes(self.assembly)
 
 
 def _stack_bytes(assembly: str) -> int:
@@ -41,32 +61,34 @@ def _stack_bytes(assembly: str) -> int:
             map(depth, re.findall(r"\tb\w*(?:\.w)?\t(?!lr\b|r\d)([A-Za-z_][\w.]*)$", body, re.MULTILINE)), default=0
         )
 
-    return max(map(depth, bodies))
+    return max(map(depth, bodies), default=0)
 
 
-@delaying_fork()
-def _compiled(source: str, core: Core, *, as_text: bool) -> str | bytes:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    target = llvm.Target.from_triple(core.triple)
-    with (
-        target.create_target_machine(core.cpu, core.features, opt=2, reloc="static", codemodel="small") as machine,
-        llvm.parse_assembly(f"{source}\n{_ATTRIBUTES}", llvm.create_context()) as module,
-    ):
-        module.triple, module.data_layout = core.triple, str(machine.target_data)
-        module.verify()
-        return machine.emit_assembly(module) if as_text else machine.emit_object(module)
+@contextmanager
+def _parsed(source: str, core: Core) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
+    with delaying_fork():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        target = llvm.Target.from_triple(core.triple)
+        with (
+            target.create_target_machine(core.cpu, core.features, opt=2, reloc="static", codemodel="small") as machine,
+            llvm.parse_assembly(f"{source}\n{_ATTRIBUTES}", llvm.create_context()) as module,
+        ):
+            module.triple, module.data_layout = core.triple, str(machine.target_data)
+            module.verify()
+            yield machine, module
 
 
-def assembly_of(source: str, core: Core) -> str:
-    return str(_compiled(f"@{WEIGHTS} = external constant i8, align {WORD}\n{source}", core, as_text=True))
+def _definition(flash: Flash, *, has_sections: bool) -> str:
+    section = f', section "{flash.section}"' if flash.section and has_sections else ""
+    return f"@{flash.symbol} = internal constant {byte_array(flash.contents())}{section}, align {flash.alignment}"
 
 
-def link(source: str, weights: bytes, core: Core) -> Linked:
-    constants = f"@{WEIGHTS} = internal constant {byte_array(weights)}, align {WORD}"
-    content = _compiled(f"{constants}\n{source}", core, as_text=False)
-    assert isinstance(content, bytes)
-    code_bytes = sum(
-        section.size() for section in llvm.ObjectFileRef.from_data(content).sections() if section.is_text()
-    )
-    return Linked(content, code_bytes, _stack_bytes(assembly_of(source, core)))
+def link(source: str, flashes: Sequence[Flash], target: Core | Processor) -> Linked:
+    flashes = [flash for flash in flashes if flash.is_used]
+    whole = "\n".join([*(_definition(flash, has_sections=isinstance(target, Core)) for flash in flashes), source])
+    if not isinstance(target, Core):
+        return Linked(compile_object(whole, target))
+    declarations = [f"@{flash.symbol} = external constant i8, align {flash.alignment}" for flash in flashes]
+    with _parsed(whole, target) as (machine, module):
+        return Linked(machine.emit_object(module), target, "\n".join([*declarations, source]))

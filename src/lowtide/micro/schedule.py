@@ -18,7 +18,7 @@ from lowtide.ir.memory import Lifetime, align, plan_memory
 from lowtide.kernels.abi import Region
 from lowtide.kernels.place.views import Buffer, View
 from lowtide.micro.code import WORD
-from lowtide.micro.plan.stages import BATCH, ROW, Read, Stage, byte_strides
+from lowtide.micro.plan.stages import BATCH, CACHE_LINE, ROW, Npu, Read, Stage, byte_strides
 
 _LONGEST_CHAIN = 24
 _OVERREAD = 16  # bytes past a tensor that a kernel may load and not use
@@ -59,9 +59,13 @@ def _covers_by_rows(view: View, written: View) -> bool:
     return is_within and written.buffer.size == pitch * written.sizes[ROW]
 
 
+def arena_alignment(stages: Sequence[Stage]) -> int:
+    return CACHE_LINE if any(isinstance(stage.plan, Npu) for stage in stages) else WORD
+
+
 class _Planner:
     def __init__(self, stages: Sequence[Stage]) -> None:
-        self.stages = stages
+        self.stages, self.alignment = stages, arena_alignment(stages)
         self.writers: dict[Buffer, list[int]] = defaultdict(list)
         self.readers: dict[Buffer, list[tuple[int, Read]]] = defaultdict(list)
         self.lives: dict[Buffer, tuple[int, int]] = {}
@@ -120,7 +124,7 @@ class _Planner:
             return float("inf")
         live = (buffer for buffer, (born, last) in self.lives.items() if born < stop and last >= first)
         sizes = (step.rings[buffer][1] if buffer in step.rings else static(buffer.size) for buffer in live)
-        return sum(align(size, WORD) for size in sizes) + step.scratch_bytes + _OVERREAD
+        return sum(align(size, self.alignment) for size in (*sizes, step.scratch_bytes)) + _OVERREAD
 
     def within(self, limit: float) -> Schedule | None:
         """With the fewest stages in chains, such that no step has more than so many bytes in use."""
@@ -145,7 +149,7 @@ class _Planner:
             for buffer, (born, last) in self.lives.items()
         ]
         lifetimes += [Lifetime(step.scratch_bytes, number, number) for number, step in enumerate(steps)]
-        offsets, size = plan_memory(lifetimes, WORD) if lifetimes else ([], 0)
+        offsets, size = plan_memory(lifetimes, self.alignment) if lifetimes else ([], 0)
         return Schedule(
             steps, dict(zip(self.lives, offsets, strict=False)), offsets[len(self.lives) :], size + _OVERREAD
         )

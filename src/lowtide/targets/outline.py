@@ -10,11 +10,13 @@ from lowtide.ir import Graph, Node, ops
 from lowtide.ir.control import throughout
 from lowtide.ir.rewrite import rewrite
 from lowtide.ir.signature import Signature
-from lowtide.passes.decompose import expand_foreign
+from lowtide.passes.decompose import conv3d_as_2d, expand_foreign, roi_align_by_lookups
 from lowtide.passes.partition import Partition
 from lowtide.runtime.outline import DELEGATE, write_outline
 from lowtide.targets.base import Payload
 from lowtide.targets.placement import Placement
+
+_HOST_RULES = (expand_foreign, conv3d_as_2d, roi_align_by_lookups)  # for what a Cortex-M has no stage for
 
 
 def _fast_bytes(payload: Payload) -> int:
@@ -39,4 +41,4 @@ def outline_blobs(
             made[node] = Node(ops.Foreign(DELEGATE, arguments, results, index), reads, node.quant, node.origin)
     outputs = tuple(made.get(node, node) for node in placement.graph.outputs)
     graph = Graph(placement.graph.inputs, outputs, len(signature.written))
-    return write_outline(method, throughout(graph, partial(rewrite, rules=[expand_foreign])))
+    return write_outline(method, throughout(graph, partial(rewrite, rules=_HOST_RULES)))

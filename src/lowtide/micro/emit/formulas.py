@@ -7,18 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from lowtide.ir import Node
-from lowtide.ir.types import INT32, DType, Quant
+from lowtide.ir.types import BOOL, FLOAT32, INT8, INT32, DType, Quant
 from lowtide.kernels.abi import Fault, Region
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.formulas import apply_node, may_divide_by_zero
 from lowtide.kernels.place.views import View
 from lowtide.kernels.ssa.values import SsaValue
-from lowtide.micro.code import WORD, element_of
+from lowtide.micro.code import WORD
 from lowtide.micro.emit.kernel import Kernel
 from lowtide.micro.machine.dsp import Cells, saturated
-from lowtide.micro.plan.expressions import Expression, Load, Lookup, Reciprocal, Seed, Sum, Term
-from lowtide.micro.plan.formula import IntegerFormula, PlainFormula
-from lowtide.micro.plan.rules import ShareOfOne
+from lowtide.micro.plan.expressions import Expression, Load, Lookup, Quotient, Search, Seed, Sum, Term
+from lowtide.micro.plan.formula import IntegerFormula, PlainFormula, takes_vectors
 from lowtide.micro.plan.stages import byte_strides
 
 _ROUNDER_BITS = int(np.float32(formats.ROUNDER).view(np.int32))
@@ -35,7 +34,7 @@ def report_fault(kernel: Kernel, condition: SsaValue, fault: Fault) -> None:
 
 def read_real(kernel: Kernel, view: View, pointer: SsaValue) -> SsaValue:
     """One cell, in the form that the float functions take: a vector of one lane."""
-    stored = kernel.get(pointer, element_of(view.dtype), 1, min(view.dtype.itemsize, WORD))
+    stored = kernel.get(pointer, formats.stored_element(view.dtype), 1, min(view.dtype.itemsize, WORD))
     return formats.decode(stored, view.dtype, view.quant)
 
 
@@ -43,9 +42,14 @@ def _encoded(value: SsaValue, dtype: DType, quant: Quant | None) -> SsaValue:
     if not quant or dtype == INT32:
         return formats.encode(value, dtype, quant)
     # Adding the rounder leaves a whole number in the low bits. The bits of a float that is too large saturate too.
-    bits = (value.is_nan().select(0, value) * (1 / quant.scale) + formats.ROUNDER).bitcast("i32", 0)
+    reciprocal = float(1 / FLOAT32.type(quant.scale))  # as the stock kernel has it
+    bits = (value.is_nan().select(0, value) * reciprocal + formats.ROUNDER).bitcast("i32", 0)
     steps = bits.apply("ssub.sat", _ROUNDER_BITS - quant.zero_point)
-    return saturated(steps, *quant.limits).convert("trunc", element_of(dtype))
+    return saturated(steps, *quant.limits).convert("trunc", formats.stored_element(dtype))
+
+
+def write_real(kernel: Kernel, view: View, pointer: SsaValue, value: SsaValue) -> None:
+    kernel.put(pointer, _encoded(value, view.dtype, view.quant), min(view.dtype.itemsize, WORD))
 
 
 class Site:
@@ -69,7 +73,7 @@ class Site:
         """What the seed's sums are added to."""
         return self.zeros if self.formula.start is None else self.operand(self.formula.start)
 
-    def finish(self, seed: Cells = ()) -> None:  # type: ignore[assignment]
+    def finish(self, seed: Cells) -> None:
         if isinstance(self.formula, IntegerFormula):
             self._store_integers(self.formula, seed)
         else:
@@ -111,12 +115,28 @@ class Site:
         near, far = (kernel.isa.look_up(kernel, kernel.at(table, offset), index >> bits) for offset in (0, WORD))
         return near + kernel.isa.multiply_high(kernel, (far - near) << 1, (index & ((1 << bits) - 1)) << (31 - bits))
 
-    def _reciprocal(self, reciprocal: Reciprocal, value: SsaValue) -> SsaValue:
-        is_zero = value.equals(0)
-        quotient = reciprocal.numerator / is_zero.select(1, value).convert("sext", "i64")
-        return is_zero.select(
-            reciprocal.high, saturated(quotient, reciprocal.low, reciprocal.high).convert("trunc", "i32")
+    def _search(self, search: Search, index: SsaValue) -> SsaValue:
+        assert isinstance(self.formula, IntegerFormula)
+        kernel, piece = self.kernel, index.like(0)
+        starts, bases, slopes = (
+            kernel.at(kernel.pointer(self.formula.tables[search.table]), part * search.pieces * WORD)
+            for part in range(3)
         )
+        for bit in reversed(range(search.pieces.bit_length() - 1)):
+            later = piece + (1 << bit)
+            piece = (kernel.isa.look_up(kernel, starts, later) <= index).select(later, piece)
+        start, base, slope = (kernel.isa.look_up(kernel, part, piece) for part in (starts, bases, slopes))
+        return base + slope * (index - start)
+
+    def _quotient(self, quotient: Quotient, dividend: SsaValue, divisor: SsaValue) -> SsaValue:
+        if dividend.lanes:  # there is no division of vectors
+            for lane in range(dividend.lanes):
+                dividend = dividend.with_lane(lane, self._quotient(quotient, dividend.lane(lane), divisor.lane(lane)))
+            return dividend
+        is_zero = divisor.equals(0)
+        top, bottom = (it.convert("sext", "i64") for it in (dividend, is_zero.select(1, divisor)))
+        result = saturated(top * quotient.multiplier / (bottom << quotient.shift), quotient.low, quotient.high)
+        return is_zero.select(saturated(dividend, -1, 1) * quotient.high, result.convert("trunc", "i32"))
 
     def _value(self, expression: Expression, seed: Cells) -> Cells:
         match expression:
@@ -128,12 +148,15 @@ class Site:
                 return self._sum(expression, seed, expression.offset, expression.clamps)
             case Lookup():
                 return [self._look_up(expression, index) for index in self._value(expression.index, seed)]
-        assert isinstance(expression, Reciprocal)
-        return [self._reciprocal(expression, value) for value in self._value(expression.value, seed)]
+            case Search():
+                return [self._search(expression, index) for index in self._value(expression.index, seed)]
+        assert isinstance(expression, Quotient)
+        pairs = zip(self._value(expression.dividend, seed), self._value(expression.divisor, seed), strict=True)
+        return [self._quotient(expression, *pair) for pair in pairs]
 
     def _store_integers(self, formula: IntegerFormula, seed: Cells) -> None:
         result, dtype = formula.result, self.kernel.stage.target.dtype
-        limits = np.iinfo(dtype)
+        limits = np.iinfo(dtype := INT8 if dtype == BOOL else dtype)
         # Storing saturates, and adds a zero point to narrower lanes.
         clamps = result.clamps[0] and result.low > limits.min, result.clamps[1] and result.high < limits.max
         is_late = not result.fraction and not any(clamps) and abs(result.offset) <= _MOST_LATE_ZERO
@@ -162,11 +185,8 @@ class Site:
             inputs = [values[source] for source in node.inputs]
             if may_divide_by_zero(node):
                 report_fault(kernel, inputs[1].equals(0).lane(0), Fault.DIVISION_BY_ZERO)
-            keep(node, 1 / inputs[0] if isinstance(node.op, ShareOfOne) else apply_node(node, inputs))
-        target = kernel.stage.target
-        kernel.put(
-            self.target, _encoded(values[group.root], target.dtype, target.quant), min(target.dtype.itemsize, WORD)
-        )
+            keep(node, apply_node(node, inputs))
+        write_real(kernel, kernel.stage.target, self.target, values[group.root])
 
 
 def formula_views(kernel: Kernel) -> list[View]:
@@ -177,3 +197,13 @@ def formula_views(kernel: Kernel) -> list[View]:
 
 def strides_along(views: Sequence[View], axis: int) -> list[int]:
     return [byte_strides(view)[axis] for view in views]
+
+
+def lanes_of(kernel: Kernel) -> int:
+    assert kernel.stage.formula
+    return kernel.isa.lanes if takes_vectors(kernel.stage.formula, kernel.stage.target) else 1
+
+
+def narrowed(total: SsaValue, shift: int) -> SsaValue:
+    """A sum that has 64 bits if it has a shift, in 32."""
+    return ((total + (1 << shift >> 1)) >> shift).convert("trunc", "i32") if shift else total

@@ -70,7 +70,11 @@ class Kernel(Code, VectorBuilder):
         return self.at(pointer, row * strides[ROW]) if strides[ROW] and view.shape[ROW] != 1 else pointer
 
     def nest(
-        self, views: Sequence[View], pointers: Sequence[SsaValue], axes: Sequence[int]
+        self,
+        views: Sequence[View],
+        pointers: Sequence[SsaValue],
+        axes: Sequence[int],
+        state: list[SsaValue] | None = None,
     ) -> Iterator[tuple[list[SsaValue], int, list[int]]]:
         """Loops over these axes, but for the innermost: it gives that one's length and strides."""
         runs = [
@@ -85,7 +89,7 @@ class Kernel(Code, VectorBuilder):
                 return
             count, steps = outer[depth]
             assert isinstance(count, int)
-            for inner in self.walk(count, current, steps):
+            for inner in self.walk(count, current, steps, state):
                 yield from loops(depth + 1, inner)
 
         for current in loops(0, pointers):

@@ -10,9 +10,9 @@ from lowtide.ir.types import INT32
 from lowtide.kernels.abi import Region
 from lowtide.kernels.ssa.values import SsaValue
 from lowtide.micro.code import WORD, Code
-from lowtide.micro.emit.cellwise import copy_bytes, lanes_of, narrowed
+from lowtide.micro.emit.cellwise import copy_bytes
 from lowtide.micro.emit.filters import source_rows, stretches
-from lowtide.micro.emit.formulas import Site, formula_views, strides_along
+from lowtide.micro.emit.formulas import Site, formula_views, lanes_of, narrowed, strides_along
 from lowtide.micro.emit.kernel import Kernel
 from lowtide.micro.machine.dsp import Dsp
 from lowtide.micro.plan.formula import IntegerFormula
@@ -92,8 +92,11 @@ class _Driver:
                 runs.append((None if cell is None else cell * self.pitch, self.inputs))
         for line in lines:
             for start, terms in runs:
-                assert start is not None or plan.padding
-                yield kernel.pointer(plan.padding) if start is None else kernel.at(line, start), terms  # type: ignore[arg-type]
+                if start is None:
+                    assert plan.padding
+                    yield kernel.pointer(plan.padding), terms
+                else:
+                    yield kernel.at(line, start), terms
 
     def _move(self, target: SsaValue, source: SsaValue, terms: int, aligned: int) -> None:
         kernel, plan = self.kernel, self.plan

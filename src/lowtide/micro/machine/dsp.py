@@ -8,21 +8,23 @@ from typing import TypeAlias
 import numpy as np
 
 from lowtide.ir.types import INT8, INT16, UINT8, DType
+from lowtide.kernels.emit.formats import stored_element
 from lowtide.kernels.ssa.values import SsaValue
-from lowtide.micro.code import WORD, Code, element_of
+from lowtide.micro.code import WORD, Code
 
 # The 32-bit values of consecutive cells: one scalar, or a vector of the even cells and one of the odd.
 Cells: TypeAlias = list[SsaValue]
 
 
-def _halves(code: Code, word: SsaValue) -> list[SsaValue]:
-    """Bytes 0 and 2, and bytes 1 and 3, each widened to 16 bits."""
-    rotated = word.apply("fshr", word, 8)
-    return [code.intrinsic("llvm.arm.sxtb16", "i32", 0, [it]) for it in (word, rotated)]
-
-
 def saturated(value: SsaValue, low: int, high: int) -> SsaValue:
     return value.apply("smax", low).apply("smin", high)
+
+
+def reduced(operation: str, value: SsaValue) -> SsaValue:
+    """A vector's lanes, combined. A scalar stays as it is."""
+    if not value.lanes:
+        return value
+    return value.code.intrinsic(f"llvm.vector.reduce.{operation}.{value.suffix}", value.element, 0, [value])
 
 
 class Dsp:
@@ -35,7 +37,7 @@ class Dsp:
     # Elementwise work
 
     def load(self, code: Code, pointer: SsaValue, dtype: DType, count: int) -> Cells:
-        value = code.get(pointer, element_of(dtype), align=dtype.itemsize)
+        value = code.get(pointer, stored_element(dtype), align=dtype.itemsize)
         return [value.convert("zext" if dtype == UINT8 else "sext", "i32")]
 
     def store(self, code: Code, pointer: SsaValue, cells: Cells, dtype: DType, count: int, zero: int = 0) -> None:
@@ -43,7 +45,7 @@ class Dsp:
         (value,), limits = cells, np.iinfo(dtype)
         value = value + zero if zero else value
         if dtype.itemsize < WORD:
-            value = saturated(value, limits.min, limits.max).convert("trunc", element_of(dtype))
+            value = saturated(value, limits.min, limits.max).convert("trunc", stored_element(dtype))
         code.put(pointer, value, dtype.itemsize)
 
     def multiply_high(self, code: Code, a: SsaValue, b: SsaValue) -> SsaValue:
@@ -81,13 +83,20 @@ class Dsp:
         """Where a step's weights are among its terms. `is_by_words`: 16-bit terms were widened by `widen_word`."""
         return (0, 1, 2, 3) if dtype == INT8 or is_by_words else (0, 2, 1, 3)
 
+    def even_bytes(self, code: Code, word: SsaValue) -> SsaValue:
+        """Bytes 0 and 2, each widened to 16 bits."""
+        return code.intrinsic("llvm.arm.sxtb16", "i32", 0, [word])
+
+    def _halves(self, code: Code, word: SsaValue) -> list[SsaValue]:
+        return [self.even_bytes(code, it) for it in (word, word.apply("fshr", word, 8))]
+
     def activations(self, code: Code, pointer: SsaValue, dtype: DType, align: int) -> list[SsaValue]:
         if dtype == INT8:
-            return _halves(code, code.get(pointer, "i32", align=align))
+            return self._halves(code, code.get(pointer, "i32", align=align))
         return [code.get(code.at(pointer, offset), "i32", align=align) for offset in (0, WORD)]
 
     def weights(self, code: Code, pointer: SsaValue, dtype: DType) -> list[SsaValue]:
-        return _halves(code, code.get(pointer, "i32", align=WORD))
+        return self._halves(code, code.get(pointer, "i32", align=WORD))
 
     def multiply_add(self, code: Code, total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
         name = "llvm.arm.smlad" if total.element == "i32" else "llvm.arm.smlald"
@@ -95,7 +104,7 @@ class Dsp:
 
     def widen_word(self, code: Code, target: SsaValue, source: SsaValue, align: int) -> None:
         """Four bytes to four halfwords, with the middle two swapped."""
-        for index, half in enumerate(_halves(code, code.fetch(source, "i32", align=align))):
+        for index, half in enumerate(self._halves(code, code.fetch(source, "i32", align=align))):
             code.put(code.at(target, WORD * index), half, WORD)
 
     def copy(self, code: Code, target: SsaValue, source: SsaValue, size: int, align: int) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowtide.ir.memory import ceil_div
-from lowtide.ir.types import INT8, INT16, INT32, DType
+from lowtide.ir.types import INT8, INT16, INT32, UINT8, DType
+from lowtide.kernels.emit.formats import stored_element
 from lowtide.kernels.ssa.values import SsaValue
-from lowtide.micro.code import WORD, Code, element_of
-from lowtide.micro.machine.dsp import Cells, Dsp
+from lowtide.micro.code import WORD, Code
+from lowtide.micro.machine.dsp import Cells, Dsp, reduced
 
 _VECTOR_BYTES = 16
 _LANES = 8
@@ -60,10 +61,10 @@ class Helium(Dsp):
     def load(self, code: Code, pointer: SsaValue, dtype: DType, count: int) -> Cells:
         if count == 1:
             return super().load(code, pointer, dtype, count)
-        vector = _load(code, pointer, element_of(dtype), _LANES, count, dtype.itemsize)
+        vector = _load(code, pointer, stored_element(dtype), _LANES, count, dtype.itemsize)
         if dtype == INT32:
             return [vector.shuffle(None, _EVEN), vector.shuffle(None, _ODD)]
-        return _widened(vector.convert("sext", "i16"))
+        return _widened(vector.convert("zext" if dtype == UINT8 else "sext", "i16"))
 
     def store(self, code: Code, pointer: SsaValue, cells: Cells, dtype: DType, count: int, zero: int = 0) -> None:
         if count == 1:
@@ -111,16 +112,15 @@ class Helium(Dsp):
         return range(self.step(dtype))
 
     def activations(self, code: Code, pointer: SsaValue, dtype: DType, align: int) -> list[SsaValue]:
-        return [code.get(pointer, element_of(dtype), self.step(dtype), align)]
+        return [code.get(pointer, stored_element(dtype), self.step(dtype), align)]
 
     def weights(self, code: Code, pointer: SsaValue, dtype: DType) -> list[SsaValue]:
-        return [code.get(pointer, "i8", self.step(dtype), WORD).convert("sext", element_of(dtype))]
+        return [code.get(pointer, "i8", self.step(dtype), WORD).convert("sext", stored_element(dtype))]
 
     def multiply_add(self, code: Code, total: SsaValue, left: SsaValue, right: SsaValue) -> SsaValue:
         if total.element == "i32":
             return _mve(code, f"vmldava.{left.suffix}", total, 0, 0, 0, total, left, right)
-        products = left.convert("sext", "i64") * right.convert("sext", "i64")
-        return total + code.intrinsic(f"llvm.vector.reduce.add.{products.suffix}", "i64", 0, [products])
+        return total + reduced("add", left.convert("sext", "i64") * right.convert("sext", "i64"))
 
     def copy(self, code: Code, target: SsaValue, source: SsaValue, size: int, align: int) -> None:
         if size < _VECTOR_BYTES:
@@ -134,7 +134,7 @@ class Helium(Dsp):
     def depthwise_operand(self, code: Code, pointer: SsaValue, dtype: DType, count: int) -> SsaValue:
         if count == 1:
             return super().depthwise_operand(code, pointer, dtype, count)
-        return _load(code, pointer, element_of(dtype), _LANES, count, dtype.itemsize).convert("sext", "i16")
+        return _load(code, pointer, stored_element(dtype), _LANES, count, dtype.itemsize).convert("sext", "i16")
 
     def depthwise_add(
         self, code: Code, totals: Cells, factors: Sequence[tuple[SsaValue, SsaValue]], dtype: DType

@@ -60,8 +60,25 @@ class Lookup(Expression):
 
 
 @dataclass(frozen=True, eq=False)
-class Reciprocal(Expression):
-    """`numerator / value`, truncated and limited to `low` and `high`. Over zero, it is `high`."""
+class Search(Expression):
+    """`base + slope * (index - start)`, for the last of so many straight pieces whose start is not past the index.
 
-    value: Expression
-    numerator: int
+    The table has the starts, then the bases and then the slopes. Their number is a power of two.
+    """
+
+    index: Expression
+    table: int
+    pieces: int
+
+
+@dataclass(frozen=True, eq=False)
+class Quotient(Expression):
+    """`dividend * multiplier / (divisor << shift)` in 64 bits, truncated, and limited to `low` and `high`.
+
+    Over zero it is the limit that has the dividend's sign.
+    """
+
+    dividend: Expression
+    divisor: Expression
+    multiplier: int
+    shift: int

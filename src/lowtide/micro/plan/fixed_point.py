@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowtide.ir.types import INT32, Quant
+from lowtide.ir.types import FLOAT32, INT32, Quant
 from lowtide.kernels.place.views import View, weights
-from lowtide.micro.plan.expressions import Expression, Load, Lookup, Reciprocal, Sum, Term
+from lowtide.micro.plan.expressions import Expression, Load, Lookup, Quotient, Search, Sum, Term
+from lowtide.micro.plan.fits import LONGEST_PIECE, Fit, straight_pieces
 
 _LIMIT = 2**31 - 1
 _MOST_FRACTION = 20  # bits
@@ -22,7 +25,11 @@ _MOST_LISTED = 256  # values of an argument that get a table entry each
 _REACHES = (4.0, 8.0, 16.0, 32.0, math.inf)  # from zero, beyond which a function may be a straight line
 _MOST_BLENDED_BITS = 16
 _MOST_TIED_BITS = 6
-_SAMPLES = 8  # for each segment of a table, to measure its error
+_MOST_SEARCHED = 2**16  # values of an argument whose function may be straight pieces
+_MOST_PIECES = 1024
+_PIECE_FRACTION = 14  # bits
+_QUOTIENT_FRACTION = 8  # bits
+_TIED = 2**-22  # of their magnitude: values that are so near are equal but for the rounding of a float32
 
 
 class Inexact(Exception):
@@ -200,28 +207,52 @@ class FixedPoint:
         value = Sum(math.floor(min(corners) * scale), math.ceil(max(corners) * scale), (Term(left, raised, shift),))
         return Real.of(value, step / scale, error=error + step / scale / 2)
 
-    def reciprocal(self, x: Real, most: float) -> Real:
-        """`1 / x`, limited to this magnitude."""
-        value, step, error = self._as_one(x)
-        unit = most / _FINE_STEPS
-        if (numerator := round(1 / (step * unit))) >= 2**63:
+    def quotient(self, a: Real, b: Real, quant: Quant) -> Real:
+        """Of values that have no error, within the range of `quant`."""
+        (dividend, step, error), (divisor, other_step, other_error) = self._as_one(a), self._as_one(b)
+        unit, most = math.ldexp(quant.scale, -_QUOTIENT_FRACTION), 2 ** (8 * quant.dtype.itemsize + _QUOTIENT_FRACTION)
+        factor = step / other_step / unit
+        shift = min(62 - math.ceil(factor * dividend.magnitude).bit_length(), 62 - divisor.magnitude.bit_length(), 32)
+        if shift < 0 or other_error > NEGLIGIBLE**2 * other_step or error > NEGLIGIBLE**2 * a.magnitude:
             raise Inexact
-        result = Reciprocal(-_FINE_STEPS * (value.low < 0), _FINE_STEPS, value, numerator)
-        return Real.of(result, unit, error=error * most**2 + 2 * unit)
+        value = Quotient(-most, most, dividend, divisor, round(math.ldexp(factor, shift)), shift)
+        return Real.of(value, unit, error=unit * (1 + math.ldexp(dividend.magnitude, -shift)))
+
+    def exceeds(self, a: Real, b: Real) -> Real:
+        """One if `a` is above `b`, and otherwise zero."""
+        difference = a - b
+        step = max(a.magnitude, b.magnitude) / _FINE_STEPS
+        value, error = self.rounded(difference, step)
+        tied = math.ceil(error + _TIED * _FINE_STEPS)
+        return Real.of(Sum(0, 1, (Term(value, 1),), -tied, 0, (True, True)), 1.0)
+
+    def _add_table(self, entries: np.ndarray) -> int:
+        self.tables.append(weights(entries.shape, INT32, lambda: entries))
+        return len(self.tables) - 1
 
     def _table(self, entries: np.ndarray, index: Expression, fraction: int) -> Lookup:
-        self.tables.append(weights(entries.shape, INT32, lambda: entries))
-        return Lookup(int(entries.min()), int(entries.max()), index, len(self.tables) - 1, fraction)
+        return Lookup(int(entries.min()), int(entries.max()), index, self._add_table(entries), fraction)
 
     def function(self, x: Real, function: Callable[[np.ndarray], np.ndarray], quant: Quant | None) -> Real:
-        term = x.only_term
+        """A table of all its values if they are few. Otherwise one to blend, or else straight pieces to search."""
         if not x.terms:
             return Real.number(float(function(np.array(x.constant))))
-        if not term or x.error or term[0].high - term[0].low >= _MOST_LISTED:
-            return self._blended(x, function)
+        term = x.only_term
+        count = term[0].high - term[0].low + 1 if term and not x.error else math.inf
+        if count > _MOST_LISTED:
+            tables = len(self.tables)
+            with suppress(Inexact):
+                blended = self._blended(x, function)
+                if not quant or blended.error < _TOLERANCES[quant.dtype.itemsize] * quant.scale * (1 - 4 * NEGLIGIBLE):
+                    return blended
+            del self.tables[tables:]
+        if not term or count > (_MOST_SEARCHED if quant else _MOST_LISTED):
+            raise Inexact
         value, factor = term
-        results = function(np.arange(value.low, value.high + 1) * factor + x.constant)
+        results = function((np.arange(value.low, value.high + 1) * factor + x.constant).astype(FLOAT32))
         index = Sum(0, value.high - value.low, (Term(value, 1),), -value.low)
+        if quant and count > _MOST_LISTED:
+            return self._searched(index, results, quant)
         if quant:
             return Real.of(self._table(quant.quantize(results), index, 0), quant.scale, quant.zero_point)
         if not np.isfinite(results).all():
@@ -229,9 +260,23 @@ class FixedPoint:
         step = max(float(np.abs(results).max()), 1e-30) / _CONSTANT_STEPS
         return Real.of(self._table(np.rint(results / step), index, 0), step, error=step / 2)
 
+    def _searched(self, index: Expression, results: np.ndarray, quant: Quant) -> Real:
+        low, high = (limit - quant.zero_point for limit in quant.limits)
+        steps = np.clip(np.nan_to_num(results.astype(np.float64) / quant.scale), low, high)
+        tolerance = _TOLERANCES[quant.dtype.itemsize] / 2
+        pieces = list(itertools.islice(straight_pieces(steps, tolerance), _MOST_PIECES + 1))
+        if len(pieces) > _MOST_PIECES:
+            raise Inexact
+        count = 1 << (len(pieces) - 1).bit_length()
+        starts, slopes = map(np.array, zip(*pieces, *pieces[-1:] * (count - len(pieces)), strict=True))
+        table = self._add_table(np.concatenate([starts, np.rint(np.ldexp([*steps[starts], *slopes], _PIECE_FRACTION))]))
+        value = Search((low - 2) << _PIECE_FRACTION, (high + 2) << _PIECE_FRACTION, index, table, count)
+        error = tolerance + math.ldexp(LONGEST_PIECE / 2, -_PIECE_FRACTION)
+        return Real.of(value, math.ldexp(quant.scale, -_PIECE_FRACTION), error=error * quant.scale)
+
     def _blended(self, x: Real, function: Callable[[np.ndarray], np.ndarray]) -> Real:
         """A slope on each side of zero, and a table of what is left. Activations leave nothing far from zero."""
-        fits = [fit for reach in _REACHES if (fit := _Fit.of(function, x.low, x.high, reach, self.segments))]
+        fits = [fit for reach in _REACHES if (fit := Fit.of(function, x.low, x.high, reach, self.segments))]
         if not fits:
             raise Inexact
         fit = min(fits, key=lambda fit: fit.error)
@@ -248,40 +293,3 @@ class FixedPoint:
         step = float(np.abs(fit.entries).max()) / _FINE_STEPS
         error = fit.error + math.ldexp(miss + 1, -bits) * float(np.abs(np.diff(fit.entries)).max()) + 2 * step
         return result + Real.of(self._table(np.rint(fit.entries / step), index, bits), step, error=error)
-
-
-@dataclass(frozen=True)
-class _Fit:
-    """A function as `slopes` below and above zero, plus `entries` that are `width` apart from `start` on."""
-
-    slopes: tuple[float, float]
-    start: float
-    width: float
-    entries: np.ndarray
-    error: float
-
-    @staticmethod
-    def of(
-        function: Callable[[np.ndarray], np.ndarray], low: float, high: float, reach: float, segments: int
-    ) -> _Fit | None:
-        first, last = max(low, -reach), min(high, reach)
-        if first >= last:
-            return None
-
-        def slope(near: float, far: float) -> float:
-            found = float(np.diff(function(np.array([near, far])))[0] / (far - near)) if near != far else 0.0
-            return float(np.round(found, 7))
-
-        slopes = slope(first, low), slope(last, high)
-
-        def rest(x: np.ndarray) -> np.ndarray:
-            return function(x) - np.where(x < 0, *slopes) * x
-
-        # A power of two, so that a function's corners at whole numbers fall on entries.
-        width = 2.0 ** math.ceil(math.log2((last - first) / segments))
-        knots = np.arange(math.floor(first / width), math.ceil(last / width) + 1) * width
-        samples = np.concatenate([np.linspace(*ends, _SAMPLES * segments + 3) for ends in ((first, last), (low, high))])
-        entries = rest(knots)
-        error = float(np.abs(np.interp(samples, knots, entries) - rest(samples)).max())
-        is_finite = math.isfinite(error) and np.isfinite(entries).all()
-        return _Fit(slopes, float(knots[0]), width, entries, error) if is_finite else None

@@ -10,16 +10,17 @@ import numpy as np
 
 from lowtide.ir import Node, ops
 from lowtide.ir.evaluate import real_values
-from lowtide.ir.types import FLOAT32, INT8, INT16, INT32, Quant
+from lowtide.ir.ops.elementwise import COMPARISONS
+from lowtide.ir.types import BOOL, FLOAT32, INT8, INT32, UINT8, Quant
 from lowtide.kernels.place.views import View, weights
 from lowtide.micro.plan.expressions import Seed, Sum
 from lowtide.micro.plan.fixed_point import NEGLIGIBLE, FixedPoint, Inexact, Real
-from lowtide.micro.plan.rules import ShareOfOne
 
 STORED_STEPS = 2**23  # in the bound of a float tensor that is kept as integers. A sum of 256 of them still fits
 _ACTIVATIONS = ("sigmoid", "hardsigmoid", "tanh", "silu", "hardswish", "gelu", "leaky_relu", "abs", "neg")
 _ADDITIVE = ("add", "sub", "maximum", "minimum")
 _LEAST_KEPT_STEPS = 1024
+_MOST_SWAMPING = 256  # times larger than a tensor, for what is added to it, such as a mask of attention
 _MOST_BIAS = 2**29
 _SEGMENTS = {True: 256, False: 1024}  # of a blended table, for results of 8 bits and for finer ones
 
@@ -100,9 +101,11 @@ class _Lowering:
     def _leaf(self, leaf: View | np.ndarray) -> Real:
         if isinstance(leaf, np.ndarray):
             return self.fixed.constant(leaf)
-        if not leaf.quant:
+        if leaf.quant:
+            return Real.of(self.fixed.load(leaf, *_stored_range(leaf)), leaf.quant.scale, leaf.quant.zero_point)
+        if leaf.dtype.itemsize > 2:
             raise Inexact
-        return Real.of(self.fixed.load(leaf, *_stored_range(leaf)), leaf.quant.scale, leaf.quant.zero_point)
+        return Real.of(self.fixed.load(leaf, *((0, 1) if leaf.dtype == BOOL else Quant(leaf.dtype, ()).limits)), 1.0)
 
     def _seed(self, sums: Sums) -> Real:
         whole = np.clip(np.rint(sums.bias / sums.steps), -_MOST_BIAS, _MOST_BIAS)
@@ -126,12 +129,17 @@ class _Lowering:
         self.values[node] = value
 
     def _compute(self, node: Node) -> None:
-        if node.type.real.dtype != FLOAT32:
-            raise Inexact
         x, *others = (self.values[source] for source in node.inputs)
         match node.op:
-            case ShareOfOne():
-                self._keep(node, self.fixed.reciprocal(x, 1.0))
+            case ops.Binary(function) if function in COMPARISONS and all(
+                it.quant or it.is_constant for it in node.inputs
+            ):
+                self.values[node] = self._comparison(function, x, others[0])
+            case _ if node.type.real.dtype != FLOAT32:
+                raise Inexact
+            case ops.Where():
+                self._check_swamping(*others)
+                self._keep(node, others[1] + self.fixed.product(x, others[0] - others[1]))
             case ops.Cast():
                 self._keep(node, x)
             case ops.Clamp(low, high):
@@ -143,8 +151,24 @@ class _Lowering:
             case _:
                 raise Inexact
 
+    def _comparison(self, function: str, a: Real, b: Real) -> Real:
+        is_negated, result = function in ("eq", "le", "ge"), Real.number(0)
+        if function not in ("lt", "ge"):
+            result += self.fixed.exceeds(a, b)
+        if function not in ("gt", "le"):
+            result += self.fixed.exceeds(b, a)
+        return replace(Real.number(1) - result if is_negated else result, low=0, high=1)
+
+    def _check_swamping(self, *operands: Real) -> None:
+        """A result with no step of its own gets one from its bound, which must leave enough of each tensor in it."""
+        most = max(it.magnitude for it in operands)
+        if not self.group.root.quant and any(it.terms and it.magnitude * _MOST_SWAMPING < most for it in operands):
+            raise Inexact
+
     def _binary(self, node: Node, a: Real, b: Real) -> Real:
         assert isinstance(node.op, ops.Binary)
+        if node.op.function in _ADDITIVE:
+            self._check_swamping(a, b)
         fixed, evaluate = self.fixed, node.op.evaluate
         match node.op.function:
             case "add":
@@ -161,9 +185,8 @@ class _Lowering:
                 return fixed.clamp(a, 0, math.inf) + fixed.product(fixed.clamp(a, -math.inf, 0), b)
             case "div" if isinstance(divisors := self.group.leaves.get(node.inputs[1]), np.ndarray):
                 return fixed.product(a, fixed.constant(1 / divisors.astype(np.float64)))
-            case "div" if not a.terms and a.constant and node.quant and node.inputs[1].dtype == INT16:
-                saturating = node.quant.scale * 2 ** (8 * node.dtype.itemsize)
-                return fixed.reciprocal(b, saturating / abs(a.constant)) * a.constant
+            case "div" if node.quant and node.inputs[1].quant and (a.terms or node.inputs[1].dtype.itemsize > 1):
+                return fixed.quotient(a, b, node.quant)
         if not b.terms:
             return fixed.function(a, lambda x: evaluate(x, np.array(b.constant)), node.quant)
         if not a.terms:
@@ -178,10 +201,12 @@ class _Lowering:
             elif isinstance(node.op, ops.Binary) and node.op.function in _ADDITIVE:
                 yield from (self.values[source].constant for source in node.inputs if not self.values[source].terms)
 
-    def formula(self) -> tuple[IntegerFormula, Quant]:
+    def formula(self) -> tuple[IntegerFormula, Quant | None]:
         root = self.group.root
         if root.quant:
             result, quant = self.stored[root], root.quant
+        elif root.dtype == BOOL:
+            (result, _), quant = self.fixed.rounded(self.values[root], 1.0), None
         else:
             quant = Quant(INT32, (self.values[root].magnitude / (STORED_STEPS - 1),))
             result, error = self.fixed.rounded(self.values[root], quant.scale, 0, -STORED_STEPS, STORED_STEPS)
@@ -218,12 +243,14 @@ def _keeps_scale(node: Node) -> bool:
         return node.op.function in _ACTIVATIONS
     if isinstance(node.op, ops.Binary) and node.op.function in ("mul", "div", "prelu"):
         return node.inputs[1].is_constant or (node.op.function == "mul" and node.inputs[0].is_constant)
-    return not isinstance(node.op, ops.Binary) or node.op.function in _ADDITIVE
+    return not isinstance(node.op, ops.Binary) or node.op.function in _ADDITIVE or node.dtype == BOOL
 
 
 def plan_formula(group: Cellwise, sums: Sums | None, must_keep_type: bool) -> tuple[Formula, Quant | None]:
     """In integers if they can do it, and how the result is stored: a float tensor may become 32-bit integers."""
-    if group.root.quant or (not must_keep_type and all(node.quant or _keeps_scale(node) for node in group.nodes)):
+    root = group.root
+    may_be_whole = not must_keep_type and all(node.quant or _keeps_scale(node) for node in group.nodes)
+    if root.quant or root.dtype == BOOL or (root.type.is_float and may_be_whole):
         try:
             with np.errstate(all="ignore"):
                 return _Lowering(group, sums).formula()
@@ -239,6 +266,5 @@ def constant_leaf(node: Node) -> np.ndarray:
 
 def takes_vectors(formula: Formula, target: View) -> bool:
     """Whether consecutive cells of the last axis can be computed together."""
-    views = [target, *formula.operands]
-    is_laid_out = target.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in views)
-    return isinstance(formula, IntegerFormula) and is_laid_out and all(view.dtype.kind == "i" for view in views)
+    is_laid_out = target.strides[-1] == 1 and all(view.strides[-1] in (0, 1) for view in formula.operands)
+    return isinstance(formula, IntegerFormula) and is_laid_out and target.dtype != UINT8

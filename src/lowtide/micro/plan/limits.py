@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from lowtide.errors import UnsupportedError
 from lowtide.ir import Graph, Node, ops
-from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8
+from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT64, INT8
 
 _QUANTIZE = "compile with precision='int8' or 'a16w8'"
-_SUPPORTED = (
-    ops.Conv | ops.Linear | ops.MatMul | ops.Pool | ops.Reduce | ops.ArgReduce | ops.Elementwise | ops.Take
-    | ops.Reshape | ops.Transpose | ops.Slice | ops.Broadcast | ops.Pad | ops.Concat
-)  # fmt: skip
 
 
 def is_integer_layer(node: Node) -> bool:
@@ -26,12 +22,12 @@ def _obstacle(node: Node) -> str | None:
     op = node.op
     if isinstance(op, ops.Packed) or any(tensor.dtype in (FLOAT16, BFLOAT16) for tensor in (node, *node.inputs)):
         return f"there are no kernels for packed weights or 16-bit floats: {_QUANTIZE}"
-    if not isinstance(op, _SUPPORTED) or (isinstance(op, ops.Reduce) and op.kind == "prod"):
-        return f"there is no kernel for {op.name}: leave this step to the application, or express it with other layers"
+    if isinstance(op, ops.Foreign | ops.RoiAlign | ops.Suppress):
+        return "it has no kernel: leave this step to the application, or express it with other layers"
     if isinstance(op, ops.Conv) and len(op.windows) > 2:
         return "a convolution has one or two spatial axes: split it into 2-d and 1-d ones"
-    if isinstance(op, ops.Reduce) and node.type.real.dtype != FLOAT32:
-        return f"there is no reduction of {node.dtype}: convert the tensor with .float() first"
+    if any(tensor.dtype == FLOAT64 for tensor in (node, *node.inputs)):
+        return "there are no float64 kernels: convert the model and its inputs with .float()"
     if isinstance(op, ops.Linear) and op.rounds_rows:
         return f"there is no kernel for dynamic quantization: {_QUANTIZE}"
     if any(not source.is_constant and source.quant and source.quant.axis is not None for source in node.inputs):

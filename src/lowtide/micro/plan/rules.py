@@ -3,36 +3,72 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.control import unrolled
 from lowtide.ir.dims import static
+from lowtide.ir.evaluate import real_values
 from lowtide.ir.graph import originating
+from lowtide.ir.ops.elementwise import COMPARISONS
 from lowtide.ir.rewrite import rewrite, transform
-from lowtide.ir.types import FLOAT32, INT8, INT16, TensorType
+from lowtide.ir.types import BOOL, FLOAT32, INT8, Quant
 from lowtide.kernels.place.rewrites import reduce_to_kernels
 from lowtide.micro.plan.limits import is_integer_layer
+from lowtide.micro.plan.masks import soften_masked_differences, soften_masked_softmax
 
 _MOST_EDGE_TAPS = 200  # that a depthwise kernel writes out for the pixels at the ends of a row
 
 
-@dataclass(frozen=True)
-class ShareOfOne(ops.Elementwise):
-    """`1 / x`, where `x` is known to be 1 or more, as the sum of a softmax's exponentials is."""
-
-    name = "reciprocal"
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return 1 / x
-
-
 def is_depthwise(node: Node) -> bool:
     return isinstance(node.op, ops.Conv) and node.op.groups == node.shape[1] == node.inputs[0].shape[1] != 1
+
+
+def moves_floats(node: Node) -> bool:
+    return node.type.is_float and (
+        isinstance(node.op, ops.Movement) or (isinstance(node.op, ops.Put) and node.op.combine == "set")
+    )
+
+
+def _is_copied(node: Node) -> bool:
+    """Whether floats are copied to make it, or to make what it is a view of."""
+    return moves_floats(node) and (isinstance(node.op, ops.Put | ops.Concat | ops.Pad) or _is_copied(node.inputs[0]))
+
+
+def _quantize_before_copying(graph: Graph) -> Graph:
+    """So that a cache, or the history of a stream, is never held in floats."""
+
+    @cache
+    def quantized(node: Node, quant: Quant) -> Node:
+        if isinstance(node.op, ops.Cast) and node.type.is_float and node.inputs[0].quant:
+            return build.quantize(node.inputs[0], quant)
+        if not _is_copied(node):
+            return build.quantize(node, quant)
+        inputs = [quantized(source, quant) if source.type.real.is_float else source for source in node.inputs]
+        return Node(node.op, inputs, quant, node.origin)
+
+    def rebuild(node: Node, inputs: list[Node]) -> Node:
+        if isinstance(node.op, ops.Cast) and node.quant and inputs[0].type.is_float:
+            return quantized(inputs[0], node.quant)
+        return node.with_inputs(inputs)
+
+    return transform(graph, rebuild)
+
+
+def _quantize_at_source(graph: Graph) -> Graph:
+    """A function that knows its result's steps can be a table, even where it is steep or has jumps."""
+
+    def rebuild(node: Node, inputs: list[Node]) -> Node:
+        if isinstance(node.op, ops.Cast) and node.quant and (source := inputs[0]).type.is_float:
+            is_function = isinstance(source.op, ops.Unary) or source.op == ops.Binary("div")
+            if is_function and len(graph.users[node.inputs[0]]) == 1 and node.inputs[0] not in graph.outputs:
+                return Node(source.op, source.inputs, node.quant, source.origin)
+        return node.with_inputs(inputs)
+
+    return transform(graph, rebuild)
 
 
 def _read_stored_values(graph: Graph) -> Graph:
@@ -58,36 +94,39 @@ def drop_idle_clamp(node: Node) -> Node | None:
     return None
 
 
-def expand_softmax(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Softmax):
+def scatter_as_put(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Scatter):
         return None
-    (x,), axes = node.inputs, [node.op.axis]
-    peak = build.reduce("max", x, axes)
-    is_masked = node.op.masked and not x.quant
-    if is_masked:
-        peak = build.clamp(peak, float(np.finfo(FLOAT32).min))
-    below = build.clamp(build.binary("sub", x, peak), high=0)  # the clamp only tells the bound
-    # Of quantized values, the powers are kept in as fine a step as leaves their sum room.
-    powers = build.unary("exp", below)
-    if x.quant:
-        powers = build.quantize(powers, replace(x.quant, dtype=INT16, scales=(1 / 2**15,), zero_point=0))
-    total = build.reduce("sum", powers, axes)
-    if node.op.log:
-        below = build.binary("sub", x, peak)
-        return build.binary("sub", below, build.unary("log", build.clamp(total, 1) if x.quant else total), node.quant)
-    share = Node(ShareOfOne(), [build.clamp(total, 1) if is_masked else total])
-    return build.binary("mul", powers, share, node.quant)
+    zero = build.quantize(build.scalar(0, node), node.quant)
+    return Node(ops.Put((node.op.axis,)), [Node(ops.Broadcast(node.shape), [zero]), *node.inputs], node.quant)
 
 
-def expand_normalize(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.Normalize):
+def truth_as_comparison(node: Node) -> Node | None:
+    return build.binary("ne", node.inputs[0], 0) if node.op == ops.Cast(BOOL) and node.inputs[0].quant else None
+
+
+def threshold_between_steps(node: Node) -> Node | None:
+    """A constant that a quantized tensor is compared with moves onto a step or midway, where no rounding can matter."""
+    if not (isinstance(node.op, ops.Binary) and node.op.function in COMPARISONS):
         return None
-    (x,), axes = node.inputs, node.op.axes
-    mean = build.reduce("mean", x, axes)
-    centred = build.binary("sub", x, mean)
-    variance = build.reduce("mean", build.binary("mul", centred, centred), axes)
-    scale = build.unary("rsqrt", build.binary("add", variance, node.op.epsilon))
-    return build.binary("mul", build.binary("sub", x, mean), scale, node.quant)
+    x, bound = sorted(node.inputs, key=lambda source: source.is_constant)
+    if not (x.quant and x.dtype.itemsize <= 2 and bound.is_constant) or np.isnan(bound.data).any():
+        return None
+    stored = np.arange(x.quant.limits[0], x.quant.limits[1] + 1)
+    levels, values = x.quant.dequantize(stored), real_values(bound.data, bound.type)
+    halves = np.searchsorted(levels, values, "left") + np.searchsorted(levels, values, "right") - 1
+    moved = x.quant.dequantize(halves / 2 + stored[0])
+    if np.array_equal(moved, values):
+        return None
+    return node.with_inputs([source if source is x else build.constant(moved, FLOAT32) for source in node.inputs])
+
+
+def quantized_choices(node: Node) -> Node | None:
+    """A constant that is chosen may be infinite, or far past the result's range."""
+    if not (isinstance(node.op, ops.Where) and node.quant):
+        return None
+    condition, *choices = node.inputs
+    return node.with_inputs([condition, *(build.quantize(it, node.quant) if it.is_constant else it for it in choices)])
 
 
 def two_axes_at_a_time(node: Node) -> Node | None:
@@ -134,11 +173,15 @@ def pad_before_wide_depthwise(node: Node) -> Node | None:
 
 
 def reduce_to_stages(graph: Graph) -> Graph:
-    graph = _read_stored_values(reduce_to_kernels(graph))
+    graph = rewrite(reduce_to_kernels(unrolled(graph)), [scatter_as_put])
+    graph = _read_stored_values(_quantize_at_source(_quantize_before_copying(graph)))
     rules = [
         drop_idle_clamp,
-        expand_softmax,
-        expand_normalize,
+        soften_masked_softmax,
+        soften_masked_differences,
+        truth_as_comparison,
+        threshold_between_steps,
+        quantized_choices,
         two_axes_at_a_time,
         signed_layer_input,
         separate_bias,

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from enum import Enum, auto
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from lowtide.ir import Sliding
+from lowtide.ir import Sliding, ops
 from lowtide.ir.dims import static
 from lowtide.ir.graph import Origin
 from lowtide.ir.types import DType
@@ -20,6 +21,9 @@ from lowtide.micro.code import WORD
 from lowtide.micro.plan.formula import Formula
 
 BATCH, ROW, PIXEL, CHANNEL = range(4)
+POINT = Sliding(1)
+NPU_REGION = Region.TABLES  # of the constants that an NPU reads
+CACHE_LINE = 32  # bytes. What an NPU reads or writes is whole lines, since its driver invalidates them
 _LEAN_CHANNELS = 32
 
 
@@ -89,16 +93,6 @@ class Product(Filter):
 
 
 @dataclass(frozen=True)
-class FloatFilter:
-    """A convolution of any tensors, in floats. `weights` are by output, row, pixel and channel."""
-
-    source: View
-    weights: View
-    windows: tuple[Sliding, Sliding]
-    groups: int
-
-
-@dataclass(frozen=True)
 class Bins:
     """For each output along an axis, the first cell that it reads and how many."""
 
@@ -110,22 +104,26 @@ class Bins:
     def of(window: Window, length: int) -> Bins:
         return Bins(*window.cells(length), window.dilation)
 
+    @staticmethod
+    def each(length: int) -> Bins:
+        return Bins.of(POINT, length)
+
 
 @dataclass(frozen=True)
 class Pool:
-    """Quantized cells are combined as integers, and others as floats. A `shift` is as for `Product`."""
+    """Cells are combined as they are stored, or with `factors` as what they stand for. `shift` is as for `Product`."""
 
     source: View
-    kind: Literal["sum", "max", "min"]
+    kind: Literal["sum", "prod", "max", "min"]
     bins: tuple[Bins, Bins]
     tables: tuple[View, View]  # of each axis's bins
     shift: int = 0
-    factors: View | None = None  # for sums of floats
+    factors: View | None = None  # of each sum
 
 
 @dataclass(frozen=True)
-class MatMul:
-    """Both operands have the stage's axes, and then the one that is summed. A `shift` is as for `Product`."""
+class Dot:
+    """The operands of sums of products. A `shift` is as for `Product`."""
 
     left: View
     right: View
@@ -134,24 +132,139 @@ class MatMul:
 
 
 @dataclass(frozen=True)
-class Take:
-    """`source` and `indices` have the stage's axes. An index moves `stride` bytes."""
+class MatMul:
+    """Both operands have the stage's axes, and then the one that is summed."""
 
-    source: View
-    indices: View
+    dot: Dot
+
+
+@dataclass(frozen=True)
+class DirectFilter:
+    """A convolution of any tensors. The right operand is its weights, by output, row, pixel and channel."""
+
+    dot: Dot
+    windows: tuple[Sliding, Sliding]
+    groups: int
+
+
+@dataclass(frozen=True)
+class Index:
+    """`view` has the stage's axes. Each of its values is below `length`, and moves `stride` bytes."""
+
+    view: View
     length: int
     stride: int
+    wraps: bool = False  # a negative one counts from the end
+
+
+@dataclass(frozen=True)
+class Take:
+    """`source` has the stage's axes, and the cells of index zero."""
+
+    source: View
+    index: Index
+
+
+@dataclass(frozen=True)
+class Put:
+    """The stage's target has the shape of `updates`, and the cells of index zero."""
+
+    updates: View
+    indices: Sequence[Index]
+    combine: ops.Combination
 
 
 @dataclass(frozen=True)
 class Extreme:
-    """The position of the first extreme along the source's last axis, which follows the stage's."""
+    """The position of the first extreme along the source's last axis."""
 
     source: View
     kind: Literal["max", "min"]
 
 
-Plan: TypeAlias = Map | Copy | Depthwise | Product | FloatFilter | Pool | MatMul | Take | Extreme
+@dataclass(frozen=True)
+class Sort:
+    """The first positions in sorted order, along the last axis."""
+
+    source: View
+    descending: bool
+
+
+@dataclass(frozen=True)
+class PoolIndices:
+    """The last axes have `bins`, and `tables` of them."""
+
+    source: View
+    bins: Sequence[Bins]
+    tables: Sequence[View]
+
+
+@dataclass(frozen=True)
+class Line:
+    """`source` has the stage's axes, of which the last `depth` are a line. With `is_integer`, it is quantized."""
+
+    source: View
+    depth: int
+    is_integer: bool
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.source.sizes[-self.depth :])
+
+
+@dataclass(frozen=True)
+class Normalize(Line):
+    """A line's *spread* is the sum of its squared distances from the mean, plus a `floor` that stands for epsilon.
+
+    In integers the spread has `fraction` bits, and a result is `ONE` times a distance over the spread's root.
+    """
+
+    SQUARE_BITS: ClassVar[int] = 61
+    MOST_FRACTION: ClassVar[int] = 30
+    ONE: ClassVar[int] = 2**27
+    floor: float
+    fraction: int = 0
+
+
+@dataclass(frozen=True)
+class Softmax(Line):
+    """In integers, stored values are at most `span` apart, and a result is at most `ONE` of its `step`."""
+
+    ONE: ClassVar[int] = 2**28
+    log: bool
+    masked: bool
+    span: int = 0
+    step: float = 1.0
+
+
+@dataclass(frozen=True)
+class Cumulate(Line):
+    combine: ops.Cumulation
+
+
+@dataclass(frozen=True)
+class Npu:
+    """A call of an Ethos-U. The stage's target is its scratch memory, and the stage's own scratch is its cache."""
+
+    commands: View
+    weights: View
+    fast_bytes: int
+
+
+class Mark(Enum):
+    """Where a body of stages starts or ends. The stage's target is the boolean that decides."""
+
+    IF = auto()
+    UNLESS = auto()
+    END = auto()
+    REPEAT = auto()
+    AGAIN = auto()
+
+
+Plan: TypeAlias = (
+    Map | Copy | Depthwise | Product | DirectFilter | MatMul | Pool | Take | Put | Extreme | Sort | PoolIndices | Line
+    | Npu | Mark
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -188,4 +301,6 @@ class Stage:
 
     @property
     def scratch_bytes(self) -> int:
+        if isinstance(self.plan, Npu):
+            return self.plan.fast_bytes
         return self.plan.patch_bytes + self.plan.sums_bytes if isinstance(self.plan, Product) else 0
