@@ -80,6 +80,17 @@ def test_a_model_needs_one_code_for_all_sizes(name):
         assert_results_match(run_executable(executable, arrays(inputs)), pytorch_results(model, inputs), 1e-4)
 
 
+def test_threads_share_large_weights_in_a_call_of_few_rows():
+    builder = Builder(0)
+    x = build.placeholder("x", TensorType((1, 768, Symbol("length", 1, 512), 1), FLOAT32))
+    graph = Graph((x,), (builder.same_conv(builder.same_conv(x, 3072, 1), 768, 1),))
+    executable = Executable(Image.build(graph, PROCESSORS["host"], 2))
+    assert not any("+" in step.kernels for step in executable.steps)
+    for length in range(1, 14):
+        inputs = [builder.normal(1, 768, length, 1)]
+        assert_matches_oracle(run_executable(executable, inputs), specialize(graph, {"length": length}), inputs)
+
+
 def test_sizes_that_a_layer_cannot_take_are_refused():
     x = build.placeholder("x", TensorType((Symbol("n", 0, 9), 4), FLOAT32))
     with originating(Origin("aten.slice")):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lowtide.ir import Sliding
-from lowtide.ir.dims import Dim, Symbolic, static, upper_bound, usual
+from lowtide.ir.dims import Dim, Symbolic, lower_bound, static, upper_bound, usual
 from lowtide.ir.dims import product as multiplied
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
@@ -30,6 +30,7 @@ from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.processor import Processor
 
 _LEAST_CHUNK_TILES = 4
+_FEW_ROWS = 8
 _WORTH_PAIRING = 0.95  # of the time that a product takes without
 # A tile is chosen as if dynamic sizes were these: rows that every height divides, in lines that none does. Columns
 # are taken to be few, since those that remain go one vector at a time.
@@ -93,7 +94,7 @@ class ProductPlan:
     """`loops` are those of the sum, with the innermost counting the microkernel's steps.
 
     `chunk` rows meet every block of columns before the next rows do, so that they stay in cache. With `balancing`, the
-    microkernel reads a copy of them.
+    microkernel reads a copy of them. One that `waits_for_weights` in calls of few rows takes those in a single tile.
     """
 
     product: Product
@@ -105,6 +106,7 @@ class ProductPlan:
     right: View
     packed: Packed | None
     balancing: Balancing | None = None
+    waits_for_weights: bool = False
 
     @property
     def block(self) -> int:
@@ -119,9 +121,11 @@ class ProductPlan:
     @property
     def heights(self) -> list[int]:
         """Of the tiles. Dynamic rows may be fewer than one tile has, so they get lower ones too."""
-        rows = self.tile.rows
-        has_lower = self.is_ragged and isinstance(self.shape.rows, Symbolic)
-        return sorted({rows, *self.microkernel.lower_heights(rows)}, reverse=True) if has_lower else [rows]
+        rows, microkernel = self.tile.rows, self.microkernel
+        if not (self.is_ragged and isinstance(self.shape.rows, Symbolic)):
+            return [rows]
+        exact = (it for it in microkernel.heights if it < min(rows, _FEW_ROWS) and self.waits_for_weights)
+        return sorted({rows, *microkernel.lower_heights(rows), *exact}, reverse=True)
 
 
 def _shape(product: Product, steps: Dim) -> Extents:
@@ -201,7 +205,8 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
         fresh_terms = max(usual(loops[-1].length) * microkernel.depth, usual(product.terms) // 2)
         cached_rows = model.private_cache // 3 // (fresh_terms * left.dtype.itemsize)
         chunk = max(cached_rows // tile.rows, _LEAST_CHUNK_TILES) * tile.rows
-    return ProductPlan(product, microkernel, shape, loops, tile, chunk, right, packed)
+    waits = not outer and lower_bound(shape.rows) < tile.rows and right.nbytes > model.private_cache
+    return ProductPlan(product, microkernel, shape, loops, tile, chunk, right, packed, waits_for_weights=waits)
 
 
 def _work(plan: ProductPlan) -> list[WorkAxis]:

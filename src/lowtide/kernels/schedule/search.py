@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from lowtide.ir.dims import static, usual
+from lowtide.ir.dims import lower_bound, static, usual
 from lowtide.ir.memory import align
 from lowtide.kernels.deferred import Amount, defer, deferred, greatest, if_below, known
 from lowtide.kernels.machine.model import MachineModel
@@ -21,6 +21,8 @@ _MAX_TASKS = 8192
 _BANDS_PER_THREAD = (2, 3, 4, 7, 14, 28, 56, 128)  # worth trying, besides one
 _SLICES_PER_THREAD = (1, 2, 4)
 _LEAST_BAND_BYTES = 32 << 10
+# A dynamic program is judged as if this share of its calls were small, with so much of the usual work.
+_SMALL_CALLS, _SMALL_WORK = 1 / 4, 1 / 32
 
 
 class _Path(NamedTuple):
@@ -44,6 +46,19 @@ def _chain_options(costs: StepCosts, links: Sequence[Link]) -> Iterator[Option]:
     for count in _SLICES_PER_THREAD:
         if count * threads > 1:
             yield from costs.chains(links, 1, count * threads)
+
+
+def _for_small_calls(option: Option, links: Sequence[Link], costs: StepCosts) -> Option:
+    """Every band reads all the weights. A call with few rows then waits for them, and threads gain it nothing."""
+    if option.share != Share.ROWS:
+        return option
+    stages = [link.stage for link in links[: option.length]]
+    arithmetic = sum(
+        it.cycles * max(lower_bound(it.output.size) / max(it.output.usual_size, 1), _SMALL_WORK) for it in stages
+    )
+    reading = sum(stage.weight_bytes for stage in stages) / costs.weight_rate
+    slowdown = max(arithmetic, reading * costs.threads) / max(arithmetic, reading, 1)
+    return option._replace(cycles=option.cycles * (1 + (slowdown - 1) * _SMALL_CALLS))
 
 
 def _dynamic_bands(links: Sequence[Link], option: Option, model: MachineModel, threads: int) -> Amount:
@@ -80,9 +95,10 @@ def choose_steps(stages: Sequence[Stage], model: MachineModel, threads: int, *, 
         ]
     costs = StepCosts.of(stages, model, threads)
     best: list[dict[Share, _Path]] = [{Share.CALLER: _Path(0, None, Share.CALLER)}]
-    for stage, links in zip(judged, judged_chains, strict=True):
+    for stage, judged_links, links in zip(judged, judged_chains, chains, strict=True):
         paths: dict[Share, _Path] = {}
-        for option in [costs.plain(stage), *(_chain_options(costs, links) if links else [])]:
+        options = _chain_options(costs, judged_links) if links else []
+        for option in [costs.plain(stage), *(_for_small_calls(it, links, costs) if dynamic else it for it in options)]:
             for before, path in best[-option.length].items():
                 cycles = path.cycles + option.cycles + costs.handover(before, option)
                 if option.share not in paths or cycles < paths[option.share].cycles:
