@@ -1,10 +1,9 @@
 """The thread pool itself, generated for AArch64 and run under emulation."""
 
-import shutil
 import subprocess
 
 import numpy as np
-import pytest
+from support.c_programs import require
 from support.graphs import Builder
 from support.oracle import assert_results_match
 
@@ -73,8 +72,8 @@ def main_source(image, arrays):
     )
 
 
-@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64")
 def test_workers_share_calls_sleep_and_wake(tmp_path):
+    require("aarch64-linux-gnu-gcc", "qemu-aarch64")
     builder, processor = Builder(0), named_processor("aarch64-linux-gnu", "cortex-a76")
     x = builder.same_conv(builder.input(1, 8, 24, 24), 16, 3)
     graph, (example,) = builder.finish(builder.squeeze_excite(builder.inverted_residual(x)))

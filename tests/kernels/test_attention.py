@@ -1,6 +1,5 @@
 """Attention as one kernel, against the evaluator's separate products and softmax."""
 
-import shutil
 from random import Random
 
 import numpy as np
@@ -85,7 +84,6 @@ def test_it_matches_the_evaluator(seed, processor):
     assert_kernels_match_oracle(graph, inputs, processor, threads=1 + seed % 3)
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])), reason="needs QEMU for Arm")
 @pytest.mark.parametrize("seed", [1, 4])
 def test_so_it_does_on_arm(seed, tmp_path):
     graph, inputs = random_case(seed)

@@ -1,6 +1,5 @@
 """Linear layers and embeddings on packed weights, against the evaluator."""
 
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -63,7 +62,6 @@ def test_so_it_does_with_fewer_instructions(seed):
     assert_kernels_match_oracle(*packed_graph(seed), OTHERS[seed % 3])
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])), reason="needs QEMU for Arm")
 @pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76"])
 def test_so_it_does_on_arm(cpu, tmp_path):
     graphs, inputs = zip(*map(packed_graph, range(50, 62)), strict=True)
