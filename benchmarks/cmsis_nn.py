@@ -1,4 +1,4 @@
-"""The instructions that CMSIS-NN takes for a program's layers, for `cortex_m.py --cmsis-nn CHECKOUT`.
+"""The instructions that CMSIS-NN takes for a program's layers, for `benchmarks.cortex_m --cmsis-nn CHECKOUT`.
 
 It calls the library's own wrappers on the shapes of the convolutions, linear layers, additions and pools. Other layers,
 and all movement of data, cost it nothing. It needs clang, which builds the library better than GCC does.

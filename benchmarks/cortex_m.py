@@ -1,6 +1,6 @@
 """Instructions, RAM and flash of exported networks on emulated Cortex-M cores, beside CMSIS-NN's.
 
-    python benchmarks/cortex_m.py [NETWORK ...] [--cpu cortex-m55] [--workspace-limit BYTES] [--cmsis-nn CHECKOUT]
+    python -m benchmarks.cortex_m [NETWORK ...] [--cpu cortex-m55] [--workspace-limit BYTES] [--cmsis-nn CHECKOUT]
 
 Counts are within 40 instructions, and the same on any host. They are not cycles: QEMU models neither the pipeline nor
 wait states.
@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from cmsis_nn import firmware_files
 from torch import nn
 
 import lowtide
+from benchmarks.cmsis_nn import firmware_files
 from lowtide.ir.serialize import decode_graph
 from lowtide.runtime.cpu.payloads import read_cpu_method
 
