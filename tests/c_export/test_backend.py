@@ -79,6 +79,16 @@ def test_the_weights_are_only_in_the_object(application):
     assert (folder / "images.pte").stat().st_size < weight_bytes / 20
 
 
+def test_each_method_has_its_own_workspace_size(application):
+    main = "long memory_write_workspace_bytes(void), memory_read_workspace_bytes(void);\n#include <stdio.h>\n"
+    main += 'int main(void) { printf("%ld %ld", memory_write_workspace_bytes(), memory_read_workspace_bytes()); }'
+    folder = application[0]
+    subprocess.run(["gcc", "memory.o", "-x", "c", "-", "-o", "sizes"], cwd=folder, input=main, text=True, check=True)
+    least, most = sorted(map(int, subprocess.check_output([folder / "sizes"]).split()))
+    assert least < most
+    assert f"#define MEMORY_WORKSPACE_BYTES {most}\n" in (folder / "memory.h").read_text()
+
+
 def test_a_file_of_another_export_is_refused(application):
     delegate_invalid_compatibility = 0x30
     assert list(answers(application[0], [("other/images.pte:forward", ())])) == [delegate_invalid_compatibility]

@@ -130,7 +130,6 @@ def test_a_dynamic_program_can_be_fixed(tmp_path):
         ({"triple": "aarch64-unknown-freebsd"}, "aarch64-linux-android"),
         ({"triple": ARM, "cpu": "cortex-a55,cortex-a76"}, "cannot tell"),
         ({"triple": "arm64-apple-ios", "cpu": "generic,apple-m1"}, "cannot ask"),
-        ({"triple": "x86_64-windows-msvc", "threads": 2}, "one thread"),
         ({"threads": 0}, "from 1 to"),
         ({"target": "portable"}, "--target cpu"),
     ],

@@ -35,6 +35,7 @@ def compiled(target, precision="int8", **quantization):
 
 def with_driver(folder):
     """`net.o` becomes the object and the driver together."""
+    require("gcc")
     (folder / "net.o").rename(folder / "own.o")
     subprocess.run(["gcc", "-r", "own.o", driver.FOLDER / "ethosu_driver.c", "-o", "net.o"], cwd=folder, check=True)
 
@@ -117,6 +118,7 @@ def test_the_file_holds_a_large_constant_of_the_host_once():
 
 
 def test_the_file_can_be_an_array(tmp_path):
+    require("gcc")
     program, _ = compiled("ethos-u55-128")
     export_array(program, "net", tmp_path)
     main = '#include <stdio.h>\n#include "net_pte.h"\n'

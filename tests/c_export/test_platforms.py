@@ -1,22 +1,24 @@
 """Each platform's object is linked by lld. Those that QEMU can run are run."""
 
+import platform
 import re
 import subprocess
 
 import numpy as np
 import pytest
 import torch
-from support.c_programs import link_and_run, require, run_exported
+from support.c_programs import link, link_and_run, require, run_exported
 from support.graphs import node_by_node, quantized, random_network
 from support.oracle import assert_results_match
 from torch import nn
 
 import lowtide
-from lowtide.c_export.processors import PLATFORMS, named_processor
+from lowtide.c_export.processors import PLATFORMS, named_processor, named_variants
 from lowtide.ir.evaluate import evaluate
+from lowtide.kernels.processor import host_processor
 
 # All that an object may ask of the C library, or of the compiler's own.
-LIBRARY = r"_?(mem(cpy|set|move)|bzero|sched_yield|(floor|ceil|trunc|rint|fma|fmod)f?|__aeabi_\w+|_+chkstk\w*|_fltused)"
+LIBRARY = r"_?(mem(cpy|set|move)|bzero|(floor|ceil|trunc|rint|fma|fmod)f?|__aeabi_\w+|_+chkstk\w*|_fltused)"
 
 
 @pytest.fixture(scope="module")
@@ -31,23 +33,13 @@ def network():
 def test_lld_links_it_and_it_needs_only_the_c_library(network, triple, tmp_path):
     require("lld")
     is_windows = "windows" in triple
-    lowtide.export_c(network[0], "net", tmp_path, triple, threads=1 if is_windows else 2)
+    yielding = "SwitchToThread" if is_windows else "sched_yield"
+    lowtide.export_c(network[0], "net", tmp_path, triple, threads=2)
     if "apple" in triple:
         system = "macos" if "macos" in triple else "ios-simulator" if "simulator" in triple else "ios"
         architecture = triple.partition("-")[0]
-        flags = [
-            "darwin",
-            "-dylib",
-            "-arch",
-            architecture,
-            "-platform_version",
-            system,
-            "14.0",
-            "14.0",
-            "-u",
-            "_net_run",
-        ]
-        flags, lenient = [*flags, "-fatal_warnings"], ["-undefined", "dynamic_lookup"]
+        flags = ["darwin", "-dylib", "-arch", architecture, "-platform_version", system, "14.0", "14.0"]
+        flags, lenient = [*flags, "-u", "_net_run", "-fatal_warnings"], ["-undefined", "dynamic_lookup"]
     elif is_windows:
         flags, lenient = ["link", "/dll", "/noentry", "/nodefaultlib", "/export:net_run"], ["/force:unresolved"]
     else:
@@ -56,7 +48,7 @@ def test_lld_links_it_and_it_needs_only_the_c_library(network, triple, tmp_path)
     command = ["lld", "-flavor", *flags, "net.o"]
     errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
     for symbol in re.findall(r"undefined symbol: (\S+)", errors):
-        assert re.fullmatch(LIBRARY, symbol)
+        assert re.fullmatch(LIBRARY, symbol) or symbol.lstrip("_") == yielding
     subprocess.run([*command, *lenient], cwd=tmp_path, check=True)
 
 
@@ -89,6 +81,37 @@ def test_an_object_chooses_the_best_variant_that_runs(network, triple, cpus, emu
         results = link_and_run(tmp_path, [x], list(program.outputs.values()), triple, command)
         assert_results_match(results, [expected], 1e-4)
         assert set(re.findall(r"IN: run_task\.(\d)", (tmp_path / "trace.txt").read_text())) == {str(variant)}
+
+
+CHOICE = r"""
+#include <stdio.h>
+#include "net.h"
+static _Alignas(64) int64_t workspace[NET_WORKSPACE_BYTES / 8];
+static float x[NET_INPUT0_ELEMENTS], y[NET_OUTPUT0_ELEMENTS];
+int main(void) {
+    int64_t shape[] = NET_INPUT0_SHAPE, found[NET_OUTPUT0_RANK];
+    int64_t bytes = net_measure((const int64_t *[]){shape}, (int64_t *[]){found});
+    net_run((const void *[]){x}, (const int64_t *[]){shape}, (void *[]){y}, workspace);
+    printf("%d", (int)(workspace[1] & 0xFF));
+    return bytes != NET_WORKSPACE_BYTES || found[0] != shape[0] || NET_STATUS(workspace);
+}
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_this_machine_gets_its_best_variant_and_any_can_measure(tmp_path):
+    """The workspace's second word ends in the variant's number."""
+    require("qemu-x86_64")
+    triple, cpus = "x86_64-linux-gnu", "x86-64-v2,x86-64-v3,alderlake,x86-64-v4,znver4"
+    sizes = ({0: torch.export.Dim("n", max=50)},)
+    program = lowtide.compile(
+        nn.Sequential(nn.Linear(20, 40), nn.Linear(40, 3)), (torch.randn(5, 20),), dynamic_shapes=sizes
+    )
+    lowtide.export_c(program, "net", tmp_path, triple, cpus)
+    variants, command = named_variants(triple, cpus), link(tmp_path, CHOICE)
+    best = max(number for number, it in enumerate(variants) if it.features <= host_processor().features)
+    assert int(subprocess.check_output(command, cwd=tmp_path)) == best
+    assert int(subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", *command], cwd=tmp_path)) == 0
 
 
 def test_cmake_builds_a_program(network, tmp_path):

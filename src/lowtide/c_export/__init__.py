@@ -32,7 +32,7 @@ from lowtide.runtime.cpu.payloads import CpuMethod, cpu_methods
 from lowtide.runtime.reading import Source, read_file
 
 _MOST_THREADS = 256
-_Files = Mapping[str, bytes | bytearray | memoryview]  # by what follows the name
+_Files = dict[str, bytes | bytearray | memoryview]  # by what follows the name
 
 
 def _check_name(name: str) -> None:
@@ -69,18 +69,14 @@ def _files(interface: Interface, processors: Sequence[Processor]) -> _Files:
             f"a kernel of this program needs fixed shapes ({error}): give --shape for each input"
         ) from error
     has_backend = interface.fingerprint is not None
-    files = {
+    files: _Files = {
+        ".o": code,
         ".h": header_text(interface, " or ".join(map(str, processors)), workspace_bytes).encode(),
         ".cmake": cmake_text(interface.name, processors[0].triple, has_backend=has_backend).encode(),
     }
     if has_backend:
-        return {
-            ".o": code,
-            **files,
-            "_backend.cpp": backend_source(interface).encode(),
-            ".pte": backend_file(interface),
-        }
-    return {".o": code, **files}
+        files |= {"_backend.cpp": backend_source(interface).encode(), ".pte": backend_file(interface)}
+    return files
 
 
 def _firmware_files(
@@ -128,8 +124,6 @@ def export_c(
     processors = [] if core else named_variants(triple, cpu)
     if not 1 <= threads <= _MOST_THREADS:
         raise LowtideError(f"the number of threads must be from 1 to {_MOST_THREADS}, not {threads}")
-    if threads > 1 and any("windows" in processor.triple for processor in processors):
-        raise LowtideError("threads wait with sched_yield, which Windows lacks: export for one thread")
     written = Path(folder, f"{name}.pte")
     if executorch and isinstance(program, str | os.PathLike) and written.resolve() == Path(program).resolve():
         raise LowtideError(f"the backend's file would overwrite {program}: choose another name or folder")

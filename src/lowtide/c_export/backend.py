@@ -58,7 +58,8 @@ def _method_lines(interface: Interface) -> Iterator[tuple[str, str]]:
         shapes = "shapes, " if method.graph.symbols else ""
         declarations = (
             f"void {prefix}_prepare(Inputs, {'Shapes, ' if shapes else ''}Outputs, void *workspace, void *state);\n"
-            f"void {prefix}_take_part(void *workspace, int index);"
+            f"void {prefix}_take_part(void *workspace, int index);\n"
+            f"int64_t {prefix}_workspace_bytes(void);"
         )
         tensors = ", ".join(
             f"{{{SCALAR_TYPES[node.dtype]}, {node.rank}, {node.type.nbytes}u}}"
@@ -69,7 +70,8 @@ def _method_lines(interface: Interface) -> Iterator[tuple[str, str]]:
             f"{{ {prefix}_prepare(in, {shapes}out, workspace, state); }}"
         )
         fields = [len(method.inputs), f"{{{tensors}}}", str(bool(method.state)).lower()]
-        functions = [f"{prefix}_measure" if shapes else "nullptr", prepare, f"{prefix}_take_part"]
+        functions = [f"{prefix}_workspace_bytes", f"{prefix}_measure" if shapes else "nullptr"]
+        functions += [prepare, f"{prefix}_take_part"]
         yield declarations, f"    {{{', '.join(map(str, fields))},\n     {', '.join(functions)}}},"
 
 

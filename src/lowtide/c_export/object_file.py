@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from lowtide.kernels.ssa.values import SsaValue
 from lowtide.runtime.state import is_zero
 
 _CHOOSE = "choose_variant"
+_SYMBOL = re.compile(r"@([\w.]+)")
 
 
 class _Data(NamedTuple):
@@ -50,6 +51,16 @@ def _digest(constants: Constants) -> str:
     return xxhash.xxh3_128_hexdigest(memory.data)
 
 
+def _reachable(roots: Iterable[str], functions: Mapping[str, str]) -> set[str]:
+    """The heads of these functions, and of all that they call."""
+    heads, found, waiting = {head.split("@")[-1]: head for head in functions}, set(), list(roots)
+    while waiting:
+        if (head := heads.get(waiting.pop())) and head not in found:
+            found.add(head)
+            waiting += _SYMBOL.findall(functions[head])
+    return found
+
+
 class _Module:
     """The first of the `processors` is the plainest, which all others can stand in for."""
 
@@ -70,7 +81,7 @@ class _Module:
         self.exported.append(name)
 
     def _add_variant(self, prefix: str, group: int) -> tuple[Entries, int]:
-        """Its functions get a number after their names."""
+        """Its functions get a number after their names. Those that measure run on any processor."""
         interface, processor, number = self.interface, self.processors[group], next(self._parts)
         generated = generate(interface.methods[prefix].graph, processor, interface.threads)
         # Parts whose weights are packed alike share them.
@@ -81,11 +92,14 @@ class _Module:
         defined = re.findall(r"^(?:define [^@]*)?@([\w.]+)", "\n".join(declarations), re.MULTILINE)
         own = {"tables", *defined, *(head.split("@")[-1] for head in functions)}
 
-        def numbered(text: str) -> str:
-            text = text.replace(") #0 {", f") #{group} {{")
-            return re.sub(r"@([\w.]+)", lambda match: f"{match[0]}.{number}" if match[1] in own else match[0], text)
+        def numbered(text: str, attributes: int = group) -> str:
+            text = text.replace(") #0 {", f") #{attributes} {{")
+            return _SYMBOL.sub(lambda match: f"{match[0]}.{number}" if match[1] in own else match[0], text)
 
-        self.functions |= {numbered(head): numbered(body) for head, body in functions.items()}
+        plain = _reachable((name for name, entry in entries.public.items() if entry.workspace is None), functions)
+        self.functions |= {
+            numbered(head): numbered(body, 0 if head in plain else group) for head, body in functions.items()
+        }
         self.declarations |= set(map(numbered, declarations))
         for symbol, constants in ((f"tables.{number}", generated.tables), (weights, generated.weights)):
             self.data[symbol] = _Data(constants.size, constants.write)
@@ -94,22 +108,23 @@ class _Module:
     def _add_entry(self, name: str, entry: Entry, numbers: Sequence[int]) -> None:
         """It passes its arguments on to the variant for the processor that it finds."""
         code = FunctionBuilder(*entry.parameters)
+        calls = [f"call {entry.result} @{name}.{it}({', '.join(map(str, code.parameters))})" for it in numbers]
+        if entry.workspace is None:
+            # It measures, and has nowhere to remember a choice. The most bytes suit every variant, and -1 outdoes them.
+            sizes = [code.effect(entry.result, 0, call) for call in calls]
+            self._export(name, code, reduce(lambda most, size: most.apply("umax", size), sizes))
+            return
         chosen = code.integer(0)
         if len(numbers) > 1:
-            if entry.workspace is None:
-                code.store(memory := code.stack(8), code.integer(0))
-            else:
-                memory = code.address(code.parameters[entry.workspace], VARIANT)
+            memory = code.address(code.parameters[entry.workspace], VARIANT)
             chosen = code.effect("i64", 0, f"call i64 @{_CHOOSE}({memory})")
-        result = [] if entry.result == "void" else [code.constant(0, entry.result)]
-        for variant, number in enumerate(numbers):
-            with code.when(chosen.equals(variant), result):
-                call = f"call {entry.result} @{name}.{number}({', '.join(map(str, code.parameters))})"
-                if result:
-                    result[0] = code.effect(entry.result, 0, call)
-                else:
-                    code.statement(call)
-        self._export(name, code, *result)
+        for variant, call in enumerate(calls):
+            with code.when(chosen.equals(variant)):
+                code.statement(call)
+        self._export(name, code)
+
+    def _export_number(self, name: str, value: int) -> None:
+        self._export(name, code := FunctionBuilder(), code.integer(value))
 
     def add_method(self, prefix: str) -> int:
         """Gives the most bytes of workspace that it needs."""
@@ -118,7 +133,10 @@ class _Module:
         )
         for name, entry in variants[0].public.items():
             self._add_entry(name, entry, numbers)
-        return max(entries.layout.most_bytes for entries in variants)
+        most_bytes = max(entries.layout.most_bytes for entries in variants)
+        if self.interface.fingerprint is not None:
+            self._export_number(f"{prefix}_workspace_bytes", most_bytes)
+        return most_bytes
 
     def add_common(self) -> None:
         interface, code = self.interface, FunctionBuilder("ptr")
@@ -131,15 +149,16 @@ class _Module:
                 fill(code, code.address(code.parameters[0], offsets[name]), values.size, code.symbol(symbol))
         self._export(f"{interface.name}_reset", code)
         if interface.fingerprint is not None:
-            self._export(
-                f"{interface.name}_fingerprint", code := FunctionBuilder(), code.integer(interface.fingerprint)
-            )
+            self._export_number(f"{interface.name}_fingerprint", interface.fingerprint)
         if len(self.processors) > 1:
             self._define(f"i64 @{_CHOOSE}", *chooser(self.processors))
 
     def compile(self) -> bytearray:
         declarations = self.declarations | {_reservation(symbol, data.size) for symbol, data in self.data.items()}
-        code = bytearray(compile_object(module_text(self.functions, declarations, *self.exported), self.processors[0]))
+        text = module_text(self.functions, declarations, *self.exported)
+        if "windows" in self.processors[0].triple:
+            text = text.replace("@sched_yield(", "@SwitchToThread(")  # kernel32's, which has the same type
+        code = bytearray(compile_object(text, self.processors[0]))
         starts = {symbol: code.index(_marker(symbol)) for symbol in self.data}
         for symbol, data in self.data.items():
             memory = np.frombuffer(code, np.uint8, data.size + len(_marker(symbol)), starts[symbol])
