@@ -67,7 +67,7 @@ def test_the_verdict_needs_no_script(browser, show):
 def test_the_table_sorts_searches_and_groups(browser, show):
     show(ruined().report)
     ratios = [float(cell.split()[0]) for cell in _sort(browser, "Signal to noise") if "dB" in cell]
-    assert ratios == sorted(ratios) and len(ratios) == 28
+    assert ratios == sorted(ratios) and len(ratios) == 29
     again = _sort(browser, "Signal to noise")
     assert float(again[0].split()[0]) == ratios[-1] and "dB" not in again[-1]
     _sort(browser, "Layer")
@@ -159,6 +159,7 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(browser, show, scheme):
     browser.each("details", "(it.open = true)")
     browser.click(".fallbacks .link")
     assert browser.evaluate("document.documentElement.scrollWidth") <= 360
+    assert browser.each(".chosen", "it.getBoundingClientRect().bottom")[0] < browser.evaluate("innerHeight")
     assert (brightness("color") - brightness("backgroundColor")) * (1 if scheme == "dark" else -1) > 180
 
 

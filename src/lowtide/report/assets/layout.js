@@ -3,7 +3,7 @@
 const BOX_WIDTH = 200, BOX_HEIGHT = 42, RUN_HEIGHT = 64;
 const LANE_WIDTH = 2, GAP = 10, ROW_GAP = 20;
 const LANE_WEIGHT = 0.01; // lanes give way to boxes
-const CENTRING = 0.75;
+const CENTRING = 0.75; // a chain of boxes that is far to one side comes back by this factor in each row
 
 function assignRows(boxes) {
   for (const box of boxes) {
@@ -47,7 +47,8 @@ function layOut(boxes) {
     for (const box of own) {
       const above = box.sources.filter((source) => source.row === row - 1);
       const xs = (above.length ? above : box.sources).map((source) => ends.get(source).x);
-      box.wanted = (CENTRING * xs.reduce((a, b) => a + b, 0)) / (xs.length || 1);
+      const below = xs.reduce((a, b) => a + b, 0) / (xs.length || 1);
+      box.wanted = Math.abs(below) > BOX_WIDTH * CENTRING ? below * CENTRING : below;
     }
     const lanes = [...ends]
       .filter(([source]) => source.lastRow > row)

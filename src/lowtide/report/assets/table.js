@@ -45,9 +45,12 @@ class LayerTable {
     const ascends = measure.unit === "name" || measure.combined === "least";
     this.direction = measure === this.order ? -this.direction : ascends ? 1 : -1;
     this.order = measure;
-    for (const heading of this.headings.values()) heading.removeAttribute("aria-sort");
-    this.headings.get(measure).setAttribute("aria-sort", this.direction > 0 ? "ascending" : "descending");
+    for (const other of this.headings.values()) other.removeAttribute("aria-sort");
+    const heading = this.headings.get(measure);
+    heading.setAttribute("aria-sort", this.direction > 0 ? "ascending" : "descending");
     this.update();
+    const frameEnd = this.pane.getBoundingClientRect().left + this.pane.clientWidth;
+    this.pane.scrollLeft += Math.max(heading.getBoundingClientRect().right - frameEnd, 0); // in a narrow window
   }
 
   update() {
