@@ -2,17 +2,25 @@
 
 import json
 import re
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 from support.reports import Stack, edited, fallen_back, ruined
+from support.stock import Function
 
 import lowtide
-from lowtide.errors import FormatError
+from lowtide.errors import FormatError, UnsupportedError
+from lowtide.ir import Graph, Origin, TensorType, build
+from lowtide.ir.graph import originating
+from lowtide.ir.types import FLOAT32
+from lowtide.passes.lower import Refusal
 from lowtide.report import Report, verdict
 from lowtide.report.blocks import Run, fold
 from lowtide.report.wording import merged
+from lowtide.targets import get_target
+from lowtide.targets.placement import place
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +67,23 @@ def test_limits_that_differ_only_in_their_numbers_are_one_group(report):
     assert limits == ["at most 64 rows, and this has {100, 101}", "another limit"]
 
 
+def test_a_remedy_names_rewrites_where_they_would_help():
+    model = Stack(1, lambda: {"pool": torch.nn.AvgPool2d(3, 1, 1), "sums": Function(lambda x: x.cumsum(1))}).eval()
+    report = lowtide.compile(model, (torch.randn(1, 2, 6, 6),), "xnnpack", rewrites=False).report
+    assert [it["remedy"].endswith("or allow rewrites") for it in report.to_dict()["fallbacks"]] == [True, False]
+
+
+def test_a_refusal_groups_its_layers():
+    x = y = build.placeholder("x", TensorType((3,), FLOAT32))
+    for at in range(30):
+        with originating(Origin("aten.sin.default", f"blocks.{at}.wave")):
+            y = build.unary("sin", y)
+    target = replace(get_target("cpu", None), check=lambda node: Refusal("no sine", "avoid it"), rules=())
+    with pytest.raises(UnsupportedError) as caught:
+        place(Graph((x,), (y,)), target)
+    assert str(caught.value).splitlines()[1:] == ["  aten.sin.default in blocks.{0-29}.wave", "    no sine; avoid it"]
+
+
 def _expanded(name):
     if not (found := re.search(r"\{(.*?)\}", name)):
         return [name]
@@ -80,6 +105,7 @@ def test_a_ruined_model_says_so_and_names_the_layer_that_ruins_it():
     assert report.summary().startswith("Verdict: ruined accuracy")
     assert re.search(r"\nError: (9\d|100)% from blocks.1.loud", report.summary())
     ratios = {layer["module"]: layer["snr_db"] for layer in report.to_dict()["layers"]}
+    assert report.to_dict()["layers"][0]["snr_db"] > 30  # the input's
     assert ratios["blocks.0.quiet"] > 25 and ratios["blocks.1.quiet"] < 10
 
 

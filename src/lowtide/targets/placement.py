@@ -15,6 +15,7 @@ from lowtide.passes.control import without_scans
 from lowtide.passes.layout import apply_layout
 from lowtide.passes.lower import Check, Refusal, Rewrite, lower
 from lowtide.passes.partition import Partition, partition, with_own_outputs
+from lowtide.report.wording import merged
 from lowtide.targets import TARGETS, portable
 from lowtide.targets.base import Target
 from lowtide.targets.portable.weights import dequantize_when_run, share_transposed_weights
@@ -75,8 +76,13 @@ def _place(graph: Graph, target: Target, check: Check, rewrites: bool) -> Placem
     if target.prepare:
         graph = target.prepare(graph)
     rules = target.rules if rewrites or not target.emit else ()
-    lowered = lower(with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else check(n), rules)
+    lower_by = partial(lower, with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else check(n))
+    lowered = lower_by(rules)
     graph, refused, applied = with_own_outputs(lowered.graph), dict(lowered.refused), list(lowered.rewrites)
+    if refused and target.rules and not rules:
+        unhelped = {node.origin for node in lower_by(target.rules).refused}
+        for node in (node for node in refused if node.origin not in unhelped):
+            refused[node] = replace(refused[node], remedy=f"{refused[node].remedy}, or allow rewrites")
     if not target.falls_back:
         _require_none_refused(target, [(node.origin, str(refusal)) for node, refusal in refused.items()])
         ready = _finished(graph, target)
@@ -143,9 +149,9 @@ def _both(on_target: Refusal, on_host: Refusal) -> str:
 
 
 def _require_none_refused(target: Target, problems: list[tuple[Origin, str]]) -> None:
-    layers: dict[str, dict[str, None]] = defaultdict(dict)
+    layers: dict[str, list[str]] = defaultdict(list)
     for origin, reason in problems:
-        layers[reason][str(origin)] = None
-    lines = [line for reason, alike in layers.items() for line in (*(f"  {x}" for x in alike), f"    {reason}")]
+        layers[reason].append(str(origin))
+    lines = [line for reason, alike in layers.items() for line in (*(f"  {x}" for x in merged(alike)), f"    {reason}")]
     if lines:
         raise UnsupportedError("\n".join([f"the model has operations unsupported on target {target.name}:", *lines]))
