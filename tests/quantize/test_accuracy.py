@@ -13,6 +13,7 @@ import lowtide
 from lowtide.errors import AccuracyError, LowtideError
 from lowtide.quantize.accuracy import Judgement
 from lowtide.verification.compare import signal_to_noise
+from lowtide.verification.layers import format_layers
 from lowtide.verification.subject import Subject
 
 
@@ -184,6 +185,15 @@ def test_verify_compares_equalized_layers_in_their_true_values():
     subject.quantize(batches, None)
     rows = subject.layer_errors(arrays(batches[0]), rewrites=True)
     assert subject.accuracy.gains
-    assert len(rows) == 5
+    assert len(rows) == 6
     assert min(row.signal_to_noise for row in rows) > 20
     assert not any(row.clipped for row in rows)
+
+
+def test_an_input_beyond_its_calibrated_range_gets_the_blame():
+    model, batches = nn.Conv2d(4, 4, 1).eval(), [(torch.rand(1, 4, 8, 8),) for _ in range(9)]
+    subject = Subject(torch.export.export(model, batches[0]), "cpu", "int8", {})
+    subject.quantize(batches, None)
+    given, conv = rows = subject.layer_errors(arrays((batches[0][0] * 4,)), rewrites=True)
+    assert given.clipped == pytest.approx(0.75, abs=0.1) and given.drop > 50 > 10 > conv.drop
+    assert format_layers(rows).endswith("The most accuracy is lost at input input.")

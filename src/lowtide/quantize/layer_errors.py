@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -41,16 +41,18 @@ class LayerValues(NamedTuple):
 
 
 class LayerPairs:
-    """`originals` has the node that finishes each of the model's layers in `graph`, and the same in `original`."""
+    """`originals` has the node that finishes each layer or rounds an input in `graph`, and the same in `original`."""
 
     def __init__(self, original: Graph, graph: Graph, gains: Mapping[Node, np.ndarray]) -> None:
         before = _last_nodes(original)
         self.original, self.graph = original, graph
         self.originals = {node: before[layer] for layer, node in _last_nodes(graph).items() if layer in before}
+        self.originals.update(_rounded_inputs(original, graph))
         self._gains = {(it.origin, it.shape): gain for it, gain in gains.items() if not isinstance(it.op, ops.Cast)}
 
     def gain(self, node: Node) -> np.ndarray | float:
-        return self._gains.get((node.origin, node.shape), 1.0)
+        is_input = isinstance(self.originals[node].op, ops.Input)
+        return 1.0 if is_input else self._gains.get((node.origin, node.shape), 1.0)
 
     def compare(self, values: Mapping[Node, LayerValues]) -> list[LayerError]:
         """A row for each node of `graph` that has values."""
@@ -66,8 +68,14 @@ class LayerPairs:
             quality[node] = ratio = signal_to_noise(ours, theirs)
             drop = min(incoming, _CLEAN) - min(ratio, _CLEAN) if incoming > -math.inf else 0.0
             worst = float(errors(ours, theirs).max(initial=0))
-            rows.append(LayerError(node.origin, node.dtype.name, ratio, drop, worst, _clipped(node, theirs * gain)))
+            origin = layer_origin(self.originals[node])
+            rows.append(LayerError(origin, node.dtype.name, ratio, drop, worst, _clipped(node, theirs * gain)))
         return rows
+
+
+def layer_origin(node: Node) -> Origin:
+    """An input comes from no layer, so it goes by its name."""
+    return Origin(f"input {node.op.label}") if isinstance(node.op, ops.Input) else node.origin
 
 
 def signal_to_noise(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -80,6 +88,20 @@ def signal_to_noise(actual: np.ndarray, expected: np.ndarray) -> float:
 def _last_nodes(graph: Graph) -> dict[tuple[Origin, object], Node]:
     nodes = (node for node in graph.operations if node.origin.label and node.type.real.is_float)
     return {(node.origin, node.shape): node for node in nodes if _computes(node)}
+
+
+def _rounded_inputs(original: Graph, graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Data unlike the calibration data is often clipped here first. One in another axis order is left out."""
+    for before, given in zip(original.inputs, graph.inputs, strict=True):
+        rounded = given if given.quant else next((it for it in graph.users[given] if _only_rounds(it)), None)
+        if rounded and before.dtype == FLOAT32 and not before.quant and before.shape == rounded.shape:
+            readers = (*graph.users[given], *graph.users[rounded])
+            if not any(isinstance(it.op, ops.Transpose) and not it.origin.operator for it in readers):
+                yield rounded, before
+
+
+def _only_rounds(node: Node) -> bool:
+    return isinstance(node.op, ops.Cast) and node.quant is not None and not node.origin.operator
 
 
 def _computes(node: Node) -> bool:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from lowtide.errors import AccuracyError
-from lowtide.ir import Node, Origin, ops
+from lowtide.ir import Node, Origin
 from lowtide.quantize.accuracy import EXACT, decibels
 from lowtide.quantize.formats import Site
-from lowtide.quantize.layer_errors import LayerError, LayerPairs, sample_layers
+from lowtide.quantize.layer_errors import LayerError, LayerPairs, layer_origin, sample_layers
 from lowtide.quantize.noise import Source
 from lowtide.quantize.roles import is_tap
 from lowtide.quantize.rounds import NEEDED
@@ -44,10 +44,6 @@ class Accuracy:
             raise AccuracyError(self.problem)
 
 
-def _origin(node: Node) -> Origin:
-    return Origin(f"input {node.op.label}") if isinstance(node.op, ops.Input) else node.origin
-
-
 def _tensor(site: Site) -> str:
     if site.is_weights:
         return "weights"
@@ -68,7 +64,7 @@ def accuracy_of(laboratory: Laboratory, trial: FormatTrial, names: Sequence[str]
         snr,
         sum(call.samples for call in laboratory.judged_calls),
         bool(laboratory.statistics.held_out),
-        list(dict.fromkeys(Widened(_origin(site.node), _tensor(site), dtype.name) for site, dtype in changes)),
+        list(dict.fromkeys(Widened(layer_origin(site.node), _tensor(site), dtype.name) for site, dtype in changes)),
         gains,
         "" if is_usable else _problem(laboratory, shares, name, worst),
         sample_layers(pairs, laboratory.simulate, laboratory.judged_calls),
@@ -81,7 +77,7 @@ def _shares(noise: Mapping[Source, float]) -> dict[tuple[Origin, bool], float]:
     shares: dict[tuple[Origin, bool], float] = {}
     total = sum(noise.values()) or 1.0
     for source, part in noise.items():
-        key = _origin(source.site.node), source.site.is_weights
+        key = layer_origin(source.site.node), source.site.is_weights
         shares[key] = shares.get(key, 0.0) + float(part / total)
     return shares
 

@@ -15,6 +15,7 @@ from lowtide.ir.text import op_label
 from lowtide.ir.types import BFLOAT16, INT8, INT16
 from lowtide.quantize import Accuracy
 from lowtide.quantize.accuracy import EXACT
+from lowtide.quantize.layer_errors import layer_origin
 from lowtide.report.schema import FIGURES, Data
 
 
@@ -79,10 +80,8 @@ class Layers:
         self.numbers = {node: number for number, nodes in enumerate(ordered) for node in nodes}
         self._partitions, self._live, self._counted = partitions, _live_bytes(graph, lives), set[Node]()
         self.rows = list(map(self._row, ordered))
-        self._by_origin = {nodes[-1].origin: row for nodes, row in zip(ordered, self.rows, strict=True)}
+        self._by_origin = {layer_origin(nodes[-1]): row for nodes, row in zip(ordered, self.rows, strict=True)}
         self._by_origin.pop(Origin(), None)
-        for node in graph.inputs[:inputs]:  # as the quantizer names them
-            self._by_origin[Origin(f"input {self.rows[self.numbers[node]]['label']}")] = self.rows[self.numbers[node]]
 
     def _row(self, nodes: Sequence[Node]) -> Data:
         last = nodes[-1]

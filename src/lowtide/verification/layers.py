@@ -37,7 +37,7 @@ def layer_errors(
 
 
 def format_layers(rows: Sequence[LayerError]) -> str:
-    names = [f"{row.origin.module or row.origin.label} ({row.origin.operator})" for row in rows]
+    names = [f"{it.module or it.label} ({it.operator})" if it.label else str(it) for it, *_ in rows]
     width = max(map(len, ["layer", *names]))
     lines = [f"{'layer':{width}}  {'type':8}{'SNR dB':>8}{'drop dB':>9}{'max error':>11}{'clipped':>9}"]
     for name, row in zip(names, rows, strict=True):
