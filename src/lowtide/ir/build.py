@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -175,6 +176,9 @@ def _operand_pair(a: Node | float, b: Node | float) -> tuple[Node, Node]:
 def binary(function: str, a: Node | float, b: Node | float, quant: Quant | None = None) -> Node:
     """Ranks are aligned as NumPy aligns them, and a number takes the other operand's dtype."""
     return apply(ops.Binary(function), *_aligned(*_operand_pair(a, b)), quant=quant)
+
+
+add, sub, mul, div = (partial(binary, function) for function in ("add", "sub", "mul", "div"))
 
 
 def where(condition: Node, a: Node | float, b: Node | float, quant: Quant | None = None) -> Node:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.build import add, mul, sub
 from lowtide.ir.rewrite import transform
 from lowtide.ir.types import FLOAT32
 from lowtide.passes.budget import can_afford
 from lowtide.passes.quotients import halves
-
-add, sub, mul = (partial(build.binary, function) for function in ("add", "sub", "mul"))
 
 _PRODUCTS_PER_CELL = 200_000  # an angle takes some 200 passes
 _LARGE = 2.0**14

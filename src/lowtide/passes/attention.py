@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 
 from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.build import add, div, mul, sub
 from lowtide.ir.rewrite import transform
 from lowtide.ir.types import FLOAT32, FLOAT64
 from lowtide.passes.masks import may_be_infinite
-
-add, sub, mul, div = (partial(build.binary, function) for function in ("add", "sub", "mul", "div"))
 
 _ABOVE_ANY_HALF = 1.75e38
 _MORE_THAN_ANY_ROW = 2.0**40

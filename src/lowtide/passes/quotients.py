@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.build import add, mul, sub
 from lowtide.ir.rewrite import rewrite, transform
 from lowtide.ir.types import FLOAT32
 from lowtide.passes.decompose import expand_division
-
-add, sub, mul = (partial(build.binary, function) for function in ("add", "sub", "mul"))
 
 _STEPS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 _FARTHEST_STEP = 4  # operations after the division

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from lowtide.ir import Node, build, ops
 from lowtide.ir.blocks import NIBBLE_ZERO
+from lowtide.ir.build import add, mul, sub
 from lowtide.ir.packed import bias_of
 from lowtide.ir.types import FLOAT32
-
-add, sub, mul = (partial(build.binary, function) for function in ("add", "sub", "mul"))
 
 _NIBBLE_VALUES = 16
 

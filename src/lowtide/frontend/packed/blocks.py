@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from lowtide.frontend.packed.notes import Weights, note_behind, noted, unnoted
 from lowtide.ir import Node, TensorType, build
 from lowtide.ir.blocks import BLOCK_UNIT, BlockMatrix, stored_values
+from lowtide.ir.build import add, div, mul, sub
 from lowtide.ir.dims import Dim, Shape, static
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
-
-add, sub, mul, div = (partial(build.binary, function) for function in ("add", "sub", "mul", "div"))
 
 Limits = tuple[int, int]
 Parameter = Node | float | None

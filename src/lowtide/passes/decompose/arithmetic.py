@@ -12,12 +12,10 @@ from functools import partial
 import numpy as np
 
 from lowtide.ir import Node, build, ops
-from lowtide.ir.build import clamp, unary
+from lowtide.ir.build import add, clamp, div, mul, sub, unary
 from lowtide.ir.types import FLOAT32
 from lowtide.passes.long_sums import staged
 from lowtide.passes.precision import follows_layer
-
-add, sub, mul, div = (partial(build.binary, function) for function in ("add", "sub", "mul", "div"))
 
 # A least-squares fit of atanh(erf(x)) / x in powers of x * x, for x up to 4. It gives erf to within 1e-7.
 _ERF_SERIES = (1.12837979, 0.102764697, -1.82486233e-4, -6.27447411e-4, 9.03941056e-5, -6.10197885e-6, 1.6590369e-7)

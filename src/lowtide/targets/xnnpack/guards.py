@@ -7,19 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from lowtide.ir import Graph, Node, Sliding, build, ops
-from lowtide.ir.build import clamp, unary
+from lowtide.ir.build import add, clamp, div, mul, unary
 from lowtide.ir.rewrite import transform
 from lowtide.ir.types import FLOAT16, FLOAT32
 from lowtide.passes.budget import can_afford
 from lowtide.passes.masks import is_below_peak
 from lowtide.passes.pooling.geometry import sliding_windows
-
-add, mul, div = (partial(build.binary, function) for function in ("add", "mul", "div"))
 
 _PRODUCTS_PER_CELL = 1500  # with this many for each cell that is watched, watching costs 2%
 _SIGMOID_IS_FLAT = 128.0
