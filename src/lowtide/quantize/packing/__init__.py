@@ -71,7 +71,7 @@ class Packer:
             packed |= dict.fromkeys(nodes, self._rounded(weights, nodes[0], formats[weights], covariance))
         result = _with_packed(graph, packed)
         names = names or list(map(str, range(len(graph.outputs))))
-        return result, seen and judge(graph, result, simulate(result), seen, names, scheme)
+        return result, seen and judge(graph, result, simulate, seen, names, scheme)
 
     def _key(self, weights: Node) -> Hashable:
         return weights.type, self._contents.key(weights.data)

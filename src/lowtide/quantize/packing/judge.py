@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowtide.ir import Graph, ops
 from lowtide.quantize.accuracy import EXACT, Judgement, decibels
 from lowtide.quantize.calibrate import Simulation
+from lowtide.quantize.layer_errors import LayerPairs, sample_layers
 from lowtide.quantize.options import Scheme
 from lowtide.quantize.packing.formats import BITS
 from lowtide.quantize.packing.observe import Observations
@@ -14,9 +15,14 @@ from lowtide.quantize.verdict import Accuracy, Widened
 
 
 def judge(
-    exact: Graph, packed: Graph, simulation: Simulation, seen: Observations, names: Sequence[str], scheme: Scheme
+    exact: Graph,
+    packed: Graph,
+    simulate: Callable[[Graph], Simulation],
+    seen: Observations,
+    names: Sequence[str],
+    scheme: Scheme,
 ) -> Accuracy:
-    judgement = Judgement(exact)
+    judgement, simulation = Judgement(exact), simulate(packed)
     for call in seen.judged:
         judgement.add(call.inputs, simulation.run(call.inputs), call.outputs)
     snr, floor = [decibels(part.noise) for part in judgement.worst_parts()], scheme.options.min_snr
@@ -29,6 +35,7 @@ def judge(
         widened=list(dict.fromkeys(Widened(node.origin, "weights", "int8") for node in wider)),
         gains={},
         problem="" if floor is None or worst >= floor else _problem(scheme, name, worst),
+        layers=sample_layers(LayerPairs(exact, packed, {}), simulate, seen.judged[:1]),
     )
 
 
