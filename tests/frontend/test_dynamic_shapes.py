@@ -104,7 +104,11 @@ def test_a_minimum_of_two_is_kept():
             {2: Dim.DYNAMIC(max=40), 3: Dim.DYNAMIC(max=40)},
             r"traced for x.shape\[3\] > x.shape\[2\]",
         ),
-        ("F.interpolate(x, (5, 5), mode='bicubic')", {2: Dim("height", max=14)}, "depends on the dynamic size x_dim2"),
+        (
+            "F.interpolate(x, (5, 5), mode='bicubic', antialias=True)",
+            {2: Dim("height", max=14)},
+            "depends on the dynamic size x_dim2",
+        ),
     ],
 )
 def test_refusals(source, axes, message):

@@ -14,28 +14,30 @@ from lowtide.ir.rewrite import specialize
 from lowtide.ir.types import FLOAT32
 
 MASK = {"gt", "bitwise_and", "where"}
-CAUSAL_MASK = {"arange", "view_copy", "sub", "ge", "where"}
+CAUSAL_MASK = {"arange", "sub", "ge", "where"}
+LOOKUPS = {"arange", "_to_copy", "mul", "index_select"}
 ON_HOST = {
     "causal attention": CAUSAL_MASK,
     "masked attention": MASK,
     "batched attention": MASK | CAUSAL_MASK,
     "additive mask": MASK,
-    "nearest": {"view_copy"},
     "nearest to a fixed size": {"upsample_nearest2d"},
-    "nearest exact": {"arange", "_to_copy", "div", "mul", "floor", "minimum", "clamp", "index_select"},
-    "bilinear": {"view_copy"},
+    "nearest exact": LOOKUPS,
+    "nearest exact by a fraction": LOOKUPS,
+    "bicubic": LOOKUPS | {"add", "minimum", "maximum"},
+    "bicubic with corners": LOOKUPS | {"add", "minimum", "maximum"},
+    "reflections": {"slice_copy", "flip"},
     "bilinear by a fraction": {"upsample_bilinear2d"},
     "bilinear with corners": {"upsample_bilinear2d"},
-    "linear by a fraction": {"upsample_bilinear2d", "view_copy"},
+    "linear by a fraction": {"upsample_bilinear2d"},
     "resize like another": {"upsample_bilinear2d"},
     "warp": {"grid_sampler_2d"},
-    "pixel shuffle": {"view_copy"},
-    "sums and extremes": {"argmax", "view_copy", "_log_softmax", "sum", "amax"},
+    "sums and extremes": {"argmax", "_log_softmax", "sum", "amax"},
     "last cells": {"slice_copy", "flip"},
-    "host in the middle": {"_to_copy", "sin", "view_copy", "slice_copy"},
+    "host in the middle": {"_to_copy", "sin", "slice_copy"},
     "multiples": {"upsample_bilinear2d"},
     "rolls": {"slice_copy"},
-    "positions": {"arange", "view_copy", "_to_copy"},
+    "positions": {"arange", "_to_copy"},
 }
 
 
@@ -59,7 +61,7 @@ def test_each_size_gives_pytorchs_result_with_the_work_delegated(name):
 @pytest.mark.parametrize("name", ["classifier", "pools", "excitation", "sound", "means", "nearest", "transposed"])
 def test_int8_follows_the_sizes_too(name):
     model, program = compiled(name, "xnnpack", precision="int8", calibration=calls(name))
-    assert host_kernels(program) <= {"view_copy"}
+    assert not host_kernels(program)
     for inputs in calls(name):
         assert_results_match(program.run(*inputs), pytorch_results(model, inputs), 0.15)
 

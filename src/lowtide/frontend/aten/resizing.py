@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from lowtide.frontend.aten.arithmetic import add, binary
+from lowtide.frontend.aten.arithmetic import add, binary, mul, sub
 from lowtide.frontend.aten.indexing import take
 from lowtide.frontend.aten.operands import fixed, moved_axis, tensor
 from lowtide.frontend.aten.products import matmul
@@ -17,13 +17,15 @@ from lowtide.frontend.aten.table import Declined, imports
 from lowtide.frontend.tensors import to_numpy
 from lowtide.ir import Node, Sampling, TensorType, build, ops
 from lowtide.ir.build import positions
-from lowtide.ir.dims import Dim, lower_bound
+from lowtide.ir.dims import Dim, larger, lower_bound
 from lowtide.ir.types import BOOL, FLOAT32, INT64, UINT8
 
 Mode = Literal["nearest", "nearest_exact", "linear", "linear_corners"]
 _SMALL_IMAGE_EDGES = 128  # the most that the height and the width of the result add up to
 _WEIGHT_FRACTION_BITS = range(22, 0, -1)
 _MOST_LOOKUPS = 4  # for each result; past this, a matrix product takes less time
+# Keys' cubic with PyTorch's a = -0.75, from the highest power down: within one cell, and from one cell to two.
+_CUBIC_NEAR, _CUBIC_FAR = (1.25, -2.25, 0, 1), (-0.75, 3.75, -6, 3)
 
 
 def _factors(scales: Sequence[Any]) -> list[float | None]:
@@ -86,8 +88,13 @@ def _holds_bytes(x: Node) -> bool:
 
 def resize_filtered(name: str, x: Node, _: Any, align_corners: bool, *scales: Any, result: TensorType) -> Node:
     """Wider filters, as a matrix for each axis. Resizing an identity matrix's rows gives that matrix."""
+    is_static = all(isinstance(size, int) for size in x.shape[2:] + result.shape[2:])
     if not (x.type.real.is_float or _holds_bytes(x)):
         raise Declined
+    if name == "upsample_bicubic2d" and not (is_static or _holds_bytes(x)):
+        for axis, factor in zip((2, 3), _factors(scales), strict=False):
+            x = _cubic(x, axis, result.shape[axis], None if align_corners else factor, align_corners=align_corners)
+        return x
     matrices = []
     for length, outputs, factor in zip(x.shape[2:], result.shape[2:], _factors(scales), strict=False):
         dtype = torch.float64 if _holds_bytes(x) else torch.float32
@@ -99,6 +106,25 @@ def resize_filtered(name: str, x: Node, _: Any, align_corners: bool, *scales: An
         return _filtered_bytes(_filtered_bytes(tensor(x, FLOAT32), 3, matrices[1]), 2, matrices[0])
     rows, columns = (build.constant(matrix, result.dtype) for matrix in matrices)
     return matmul(build.transpose(rows, (1, 0)), matmul(x, columns))
+
+
+def _cubic(x: Node, axis: int, outputs: Dim, factor: float | None, *, align_corners: bool) -> Node:
+    """A blend of four lookups, whose places and weights are worked out in each call."""
+    length, cells = x.shape[axis], tensor(positions(outputs), FLOAT32)
+    if align_corners:
+        places = mul(cells, binary("div", length - 1, larger(outputs - 1, 1)))
+    else:
+        places = sub(mul(add(cells, 0.5), 1 / factor if factor else binary("div", length, outputs)), 0.5)
+    before, terms = build.unary("floor", places), []
+    for tap in range(-1, 3):
+        distance = build.unary("abs", sub(sub(places, before), tap))
+        series = _CUBIC_NEAR if tap in (0, 1) else _CUBIC_FAR
+        weights = tensor(series[0], FLOAT32)
+        for coefficient in series[1:]:
+            weights = add(mul(weights, distance), coefficient)
+        sources = binary("minimum", binary("maximum", tensor(add(before, tap), INT64), 0), length - 1)
+        terms.append(mul(take(x, axis, sources), build.reshape(weights, ops.replaced((1,) * x.rank, axis, outputs))))
+    return reduce(add, terms)
 
 
 def _filtered_bytes(x: Node, axis: int, matrix: np.ndarray) -> Node:
@@ -114,7 +140,7 @@ def _filtered_bytes(x: Node, axis: int, matrix: np.ndarray) -> Node:
         cells = np.argsort(weights == 0, axis=0, kind="stable")[:taps]
         shares = (build.constant(ops.along(row, axis, x.rank)) for row in np.take_along_axis(weights, cells, 0))
         parts = (take(x, axis, build.constant(row)) for row in cells)
-        total = reduce(add, map(partial(binary, "mul"), parts, shares))
+        total = reduce(add, map(mul, parts, shares))
     return build.clamp(build.unary("floor", add(total, 0.5)), 0, 255)
 
 

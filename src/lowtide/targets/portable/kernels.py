@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lowtide.ir import ops
-from lowtide.ir.dims import Dim, lower_bound, product
+from lowtide.ir.dims import Dim, larger, lower_bound, product
 from lowtide.ir.graph import Node
 from lowtide.ir.ops.elementwise import BITWISE, DIVISIONS, SHIFTS
 from lowtide.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
@@ -101,14 +101,17 @@ def _expanded(plan: Plan, x: Slot, *shape: Dim) -> Slot:
 
 
 def _slice(plan: Plan, node: Node, op: ops.Slice) -> Slot:
+    """Flipping is slow, so it comes last, on the fewest cells."""
     x = source = plan.slot(node.inputs[0])
     for axis, (start, size, step) in enumerate(zip(op.starts, op.sizes, op.steps, strict=True)):
         length = x.type.shape[axis]
         if step < 0:
-            x, start, step = plan.call("flip.out", x, [axis], out=x.type), length - 1 - start, -step
+            start, step = larger(start + (size - 1) * step, 0), -step
         if size != length:
             type = x.type.with_shape(ops.replaced(x.type.shape, axis, size))
             x = plan.call("slice_copy.Tensor_out", x, axis, start, start + size * step, step, out=type)
+    if backward := [axis for axis, step in enumerate(op.steps) if step < 0]:
+        x = plan.call("flip.out", x, backward, out=x.type)
     return plan.call("view_copy.out", x, node.shape, out=node.type) if x is source else x
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
@@ -13,14 +14,17 @@ from lowtide.errors import UnsupportedError
 from lowtide.formats import pte
 from lowtide.formats.container import Blob
 from lowtide.formats.pte_schema import SCALAR_TYPES
-from lowtide.ir.dims import Expression, Symbolic, lower_bound
+from lowtide.ir.dims import Dim, Expression, Symbolic, lower_bound
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.memory import Lifetime, plan_memory
 from lowtide.ir.types import INT64, TensorType
 from lowtide.passes.partition import Partition
+from lowtide.runtime.delegate import STOCK_BACKENDS
+from lowtide.runtime.host_calls import VIEW
 from lowtide.targets.base import Payload
 from lowtide.targets.sizes import solved
 
+_SHARED_VIEW = "executorch_prim::et_view.default"
 _SIZE_OPERATORS = {
     "+": "add",
     "-": "sub",
@@ -38,6 +42,13 @@ class Slot:
 
     index: int
     type: TensorType
+
+
+@dataclass(frozen=True)
+class Number:
+    """A float among the program's values, which a call works out."""
+
+    index: int
 
 
 class OptionalTensors(tuple):
@@ -85,7 +96,7 @@ class Plan:
     def _value(self, argument: Any) -> int:
         if isinstance(argument, Node):
             return self.slot(argument).index
-        if isinstance(argument, Slot):
+        if isinstance(argument, Slot | Number):
             return argument.index
         if isinstance(argument, Symbolic):
             return self._size(argument)
@@ -127,6 +138,12 @@ class Plan:
                 self.calls.append(pte.KernelCall(operator, (*values, self._sizes[dim])))
         return self._sizes[dim]
 
+    def ratio(self, dividend: Dim, divisor: Dim) -> Number:
+        result = Number(self._add(0.0))
+        operands = map(self._value, (dividend, divisor, result))
+        self.calls.append(pte.KernelCall("executorch_prim::truediv.Scalar", tuple(operands)))
+        return result
+
     def kernel(self, operator: str, arguments: Sequence[Any], results: Sequence[TensorType]) -> list[Slot]:
         """Call an out variant. A call with several results is made once, however many nodes stand for them."""
         key = (operator, tuple(map(self._value, arguments)))
@@ -151,7 +168,7 @@ class Plan:
     def assign(self, source: Node, destination: Slot) -> None:
         """Give a tensor the values of another, and its dynamic sizes."""
         arguments = (source, source.shape, destination, destination)
-        self.calls.append(pte.KernelCall("aten::view_copy.out", tuple(map(self._value, arguments))))
+        self.calls.append(pte.KernelCall(VIEW, tuple(map(self._value, arguments))))
 
     @contextmanager
     def only_if(self, condition: Slot | bool) -> Iterator[None]:
@@ -200,15 +217,32 @@ class Plan:
             self.slots[node] = call_kernels(self, node)
         self.slots.update(zip(part.writes, map(self.slot, part.graph.outputs), strict=True))
 
+    def _share_views(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """A view takes its source's place in the arena. Inputs and outputs stay apart, and so does the state."""
+        views = [call for call in self.calls if isinstance(call, pte.KernelCall) and call.operator == VIEW]
+        writers, exposed = Counter(call.args[-1] for call in views), {*inputs, *outputs}
+        shared: dict[int, pte.Call] = {}
+        for call in views:
+            source, shape, _, result = call.args
+            root = self._aliases.get(source, source)
+            if _is_planned(self.values[root]) and writers[result] == 1 and not {root, result} <= exposed:
+                self._aliases[result], shared[id(call)] = root, pte.KernelCall(_SHARED_VIEW, (source, shape, result))
+                exposed |= {root} if result in exposed else set()
+        self.calls = [shared.get(id(call), call) for call in self.calls]
+
     def finish(self, outputs: Sequence[Node]) -> pte.StoredProgram:
         input_indices = tuple(slot.index for slot in self._inputs)
         output_indices = tuple(self.slots[node].index for node in outputs)
+        if all(call.backend in STOCK_BACKENDS for call in self.calls if isinstance(call, pte.DelegateCall)):
+            self._share_views(input_indices, output_indices)
         spans: dict[int, tuple[int, int]] = {}
         for step, used in enumerate([input_indices, *(call.args for call in self.calls), output_indices]):
             for index in (self._aliases.get(index, index) for index in pte.with_members(self.values, used)):
                 spans[index] = (spans.get(index, (step,))[0], step)
-        planned = {i: value for i in spans if _is_planned(value := self.values[i])}
-        offsets, size = plan_memory([Lifetime(tensor.nbytes, *spans[index]) for index, tensor in planned.items()])
+        planned = {i: value.nbytes for i in spans if _is_planned(value := self.values[i])}
+        for alias, index in self._aliases.items():  # a view's bounds may be looser than its source's
+            planned[index] = max(planned[index], cast(pte.TensorValue, self.values[alias]).nbytes)
+        offsets, size = plan_memory([Lifetime(nbytes, *spans[index]) for index, nbytes in planned.items()])
         places = dict(zip(planned, offsets, strict=True))
         places |= {alias: places[index] for alias, index in self._aliases.items()}
         values = [
