@@ -10,7 +10,8 @@ from support.oracle import graph_of, pytorch_results
 from torch import nn
 
 import lowtide
-from lowtide.errors import AccuracyError, GraphError, LowtideError
+from lowtide.errors import AccuracyError, GraphError, LowtideError, LowtideWarning
+from lowtide.frontend.simulation import Simulation
 from lowtide.ir import Node, TensorType, build, ops
 from lowtide.ir.blocks import in_blocks
 from lowtide.ir.packed import PackedWeights
@@ -38,7 +39,7 @@ def weight_bytes(program):
 
 
 def packed_ops(model, inputs, precision):
-    graph, _ = Packer().pack(graph_of(model.eval(), inputs), None, None, Scheme(precision))
+    graph, _ = Packer().pack(graph_of(model.eval(), inputs), None, Simulation, Scheme(precision))
     return [node.op for node in graph.operations if isinstance(node.op, ops.Packed)]
 
 
@@ -61,9 +62,10 @@ class Tied(nn.Module):
 def test_odd_layers_of_any_float_type_need_no_data(precision, dtype):
     model, inputs = perceptron(131, 250, 77).to(dtype), (torch.randn(3, 5, 131, dtype=dtype),)
     program = lowtide.load(lowtide.compile(model, inputs, precision=precision).to_bytes())
-    assert agreement(program, model, inputs) > SNR[precision]
+    assert (measured := agreement(program, model, inputs)) > SNR[precision]
     assert weight_bytes(program) * 8 < (131 + 77) * 250 * (int(precision[1]) + 0.8)
-    assert program.report.to_dict()["accuracy"] is None
+    accuracy = program.report.to_dict()["accuracy"]
+    assert not accuracy if precision == "w8" else accuracy["snr_db"] == pytest.approx(measured, abs=2)
 
 
 @pytest.mark.parametrize("precision", SNR)
@@ -119,12 +121,59 @@ def test_a_spectrogram_and_a_mask_stay_exact():
     assert (type(op), op.depth) == (ops.PackedLinear, 32)
 
 
-def test_outlying_activations_cost_little_at_8_bits():
+@pytest.mark.parametrize("target", ["cpu", "xnnpack"])
+def test_outlying_activations_cost_little_at_8_bits(target):
     model, x = nn.Linear(256, 256, bias=False).eval(), torch.randn(40, 256)
     x[:, ::32] *= 30
     model.weight.data[:, ::32] /= 30
-    program = lowtide.compile(model, (x,), precision="w8")
+    program = lowtide.compile(model, (x,), target, "w8")
     assert agreement(program, model, (x,)) > 25
+
+
+def test_without_data_the_accuracy_of_4_bits_is_estimated():
+    model, tokens = Tied().eval(), (torch.zeros(2, 20, dtype=torch.long),)
+    program = lowtide.compile(model, tokens, precision="w4")
+    measured = agreement(program, model, (torch.randint(300, (2, 20)),))
+    assert program.report.to_dict()["accuracy"]["snr_db"] == pytest.approx(measured, abs=1.5)
+    assert program.report.to_dict()["accuracy"]["samples"] == 0
+
+
+class Outlying(nn.Module):
+    """A layer with a large weight in each block, on an input that is always zero."""
+
+    def __init__(self, ending, weight=30):
+        super().__init__()
+        self.layer, self.ending = nn.Linear(128, 128, bias=False), ending
+        self.layer.weight.data[:, ::32] *= weight
+        self.register_buffer("gains", (torch.arange(128) % 32 > 0).float())
+        self.register_buffer("kept", torch.zeros(16, 128))
+
+    def forward(self, x):
+        return self.ending(self, self.layer((x * self.gains).tanh()))
+
+
+def keep(model, y):
+    model.kept.copy_(y)
+
+
+@pytest.mark.parametrize("ending", [lambda _, y: y, lambda _, y: y[y > 0]], ids=["plain", "selected"])
+def test_a_model_that_4_bits_ruin_gets_a_warning_without_data(ending):
+    with pytest.warns(LowtideWarning, match="on random inputs.*calibration data.*w8"):
+        program = lowtide.compile(Outlying(ending), (torch.zeros(16, 128),), precision="w4")
+    assert program.report.to_dict()["accuracy"]["snr_db"] < 10
+
+
+def test_so_does_a_method_that_only_writes_state():
+    methods = {"keep": Outlying(keep), "read": Outlying(lambda model, _: model.kept * 2)}
+    with pytest.warns(LowtideWarning, match="kept"):
+        lowtide.compile(methods, dict.fromkeys(methods, (torch.zeros(16, 128),)), precision="w4")
+
+
+def test_random_inputs_show_which_weights_matter():
+    model, inputs = Outlying(lambda _, y: y, 3), (torch.randn(16, 128),)
+    options = (lowtide.Quantization(rounding=rounding, min_snr=None) for rounding in ("compensated", "nearest"))
+    guided, blind = (lowtide.compile(model, inputs, precision="w4", quantization=it) for it in options)
+    assert agreement(guided, model, inputs) > agreement(blind, model, inputs) + 0.3
 
 
 @pytest.mark.parametrize("format", [BlockFormat(4, 32, INT8, 32), BlockFormat(8, 32, UINT8, 32)])

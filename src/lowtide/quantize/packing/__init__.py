@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from lowtide.ir.packed import PackedWeights
 from lowtide.ir.rewrite import transform
 from lowtide.quantize.calibrate import Simulation
 from lowtide.quantize.covariance import Covariance
+from lowtide.quantize.layer_errors import LayerPairs, sample_layers
 from lowtide.quantize.options import Quantization, Scheme
 from lowtide.quantize.packing.formats import BITS, BlockFormat, choose_formats, needing_floats, packable_weights
 from lowtide.quantize.packing.judge import judge
 from lowtide.quantize.packing.layers import as_linear_layers
 from lowtide.quantize.packing.observe import observe
+from lowtide.quantize.packing.random_calls import RandomCalls
 from lowtide.quantize.packing.rounding import round_matrix
 from lowtide.quantize.progress import progress
 from lowtide.quantize.regions import nodes_within
@@ -53,7 +56,7 @@ class Packer:
         scheme: Scheme,
         names: Sequence[str] = (),
     ) -> tuple[Graph, Accuracy | None]:
-        """The accuracy is measured if there are `batches` of calibration data. `names` are the outputs'."""
+        """Without `batches` of calibration data, only the accuracy of 4 bits is estimated. `names` are the outputs'."""
         options = scheme.options
         if idle := [it for it in _FOR_ACTIVATIONS if getattr(options, it) != getattr(Quantization(), it)]:
             raise LowtideError(f"{' and '.join(idle)} would have no effect in {scheme.precision}, only in int8")
@@ -61,17 +64,31 @@ class Packer:
         graph = throughout(graph, lambda part: as_linear_layers(part, in_float, scheme))
         readers = self._readers([node for node in all_nodes(graph) if node.origin not in in_float])
         formats = choose_formats(graph, readers, scheme)
-        seen = None
+        watched = readers if options.rounding == "compensated" else {}
+        names = names or list(map(str, range(len(graph.outputs))))
         if batches is not None:
-            compensated = readers if options.rounding == "compensated" else {}
-            seen = observe(simulate(graph), samples(batches, graph.inputs), compensated, formats)
+            seen = observe(simulate(graph), samples(batches, graph.inputs), watched, formats)
+            result = _with_packed(graph, self._round_all(readers, formats, seen.covariances))
+            layers = sample_layers(LayerPairs(graph, result, {}), simulate, seen.judged[:1])
+            accuracy = judge(graph, result, simulate, seen.judged, names, scheme)
+            return result, replace(accuracy, is_held_out=seen.is_held_out, layers=layers)
+        if readers and BITS[scheme.precision] == 4 and (calls := RandomCalls(graph, simulate, names)).are_possible:
+            packed = self._round_all(readers, formats, calls.energies(watched))
+            return _with_packed(graph, packed), calls.estimate(_with_packed(calls.judged, packed), scheme)
+        return _with_packed(graph, self._round_all(readers, formats, {})), None
+
+    def _round_all(
+        self,
+        readers: Mapping[Node, Sequence[Node]],
+        formats: Mapping[Node, BlockFormat],
+        inputs: dict[Node, Covariance] | dict[Node, np.ndarray],
+    ) -> dict[Node, tuple[PackedWeights, BlockFormat]]:
+        """What each reader gets. It empties `inputs` as it goes, which frees their memory."""
         packed: dict[Node, tuple[PackedWeights, BlockFormat]] = {}
         for weights, nodes in progress(readers.items(), "rounding weights"):
-            covariance = seen.covariances.pop(weights, None) if seen else None
-            packed |= dict.fromkeys(nodes, self._rounded(weights, nodes[0], formats[weights], covariance))
-        result = _with_packed(graph, packed)
-        names = names or list(map(str, range(len(graph.outputs))))
-        return result, seen and judge(graph, result, simulate, seen, names, scheme)
+            rounded = self._rounded(weights, nodes[0], formats[weights], inputs.pop(weights, None))
+            packed |= dict.fromkeys(nodes, rounded)
+        return packed
 
     def _key(self, weights: Node) -> Hashable:
         return weights.type, self._contents.key(weights.data)
@@ -85,7 +102,7 @@ class Packer:
         return readers
 
     def _rounded(
-        self, weights: Node, reader: Node, format: BlockFormat, covariance: Covariance | None
+        self, weights: Node, reader: Node, format: BlockFormat, inputs: Covariance | np.ndarray | None
     ) -> tuple[PackedWeights, BlockFormat]:
         if (key := self._key(weights)) not in self._packed:
             if not np.isfinite([weights.data.min(), weights.data.max()]).all():
@@ -93,7 +110,7 @@ class Packer:
                     f"the weights of {reader.origin} hold NaN or infinity, which have no integer form: leave the "
                     "layer in float with Quantization(keep_float=[...]) or --keep-float"
                 )
-            self._packed[key] = PackedWeights(round_matrix(weights.data, format, covariance)), format
+            self._packed[key] = PackedWeights(round_matrix(weights.data, format, inputs)), format
         return self._packed[key]
 
 

@@ -82,15 +82,17 @@ def _is_layer(reader: Node) -> bool:
 
 def _format(depth: int, scheme: Scheme, *, is_sensitive: bool, is_layer: bool) -> BlockFormat:
     bits, block = BITS[scheme.precision], min(ACTIVATION_BLOCK, depth)
+    # At 8 bits, the outliers among the activations would cause most of the error. At 4, rotating adds error.
+    is_rotated = is_layer and depth % ROTATION == 0
     if scheme.constraints.plain_blocks:
-        has_blocks = bits == 4 and not is_sensitive and depth % ACTIVATION_BLOCK == 0
-        return BlockFormat(4, block, BFLOAT16, depth) if has_blocks else BlockFormat(8, depth, FLOAT32, depth)
+        if bits == 4 and not is_sensitive and depth % ACTIVATION_BLOCK == 0:
+            return BlockFormat(4, block, BFLOAT16, depth)
+        return BlockFormat(8, depth, FLOAT32, depth, is_rotated)
     if is_sensitive:  # beside the 4-bit layers, its error is small without blocks
         return BlockFormat(8, depth, FLOAT32, block)
     if bits == 4:  # a signed scale gives a block's largest weight the step of -8, which has no opposite
         return BlockFormat(4, block, INT8, block)
-    # At 8 bits, the outliers among the activations would cause most of the error.
-    return BlockFormat(8, block, UINT8, block, is_rotated=is_layer and depth % ROTATION == 0)
+    return BlockFormat(8, block, UINT8, block, is_rotated)
 
 
 def _sensitive(graph: Graph, readers: Mapping[Node, Sequence[Node]]) -> set[Node]:

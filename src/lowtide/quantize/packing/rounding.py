@@ -13,17 +13,24 @@ from lowtide.quantize.weights import Compensator
 
 _SEARCHED = 1 << 16  # weights whose scales are searched at once, which then stay in cache
 _ROUNDED = 1 << 21  # weights that are rounded at once, which bounds the memory
-_LEAST_IMPORTANCE = 0.1  # of the mean, for an input that the calibration data hardly stirred
+_LEAST_IMPORTANCE = 0.1  # of the mean, for an input that the data hardly stirred
 
 
-def round_matrix(weights: np.ndarray, format: BlockFormat, covariance: Covariance | None = None) -> BlockMatrix:
-    """`covariance` is of the inputs as the stored rows meet them, which is rotated if the format is."""
+def round_matrix(
+    weights: np.ndarray, format: BlockFormat, inputs: Covariance | np.ndarray | None = None
+) -> BlockMatrix:
+    """`inputs` has their covariance, or only the mean square of each, which then guides just the choice of scales.
+
+    A covariance is of the inputs as the stored rows meet them, which is rotated if the format is.
+    """
     depth = weights.shape[1]
     importance = compensator = None
-    if covariance and covariance.is_usable:
+    if isinstance(inputs, np.ndarray):
+        importance = None if format.is_rotated else _importance(inputs)
+    elif inputs and inputs.is_usable:
         zero = np.zeros((1, depth), FLOAT32)
-        importance = _importance(covariance, zero)
-        compensator = Compensator(covariance, zero, np.ones((1, 1, depth), FLOAT32), format.limits)
+        importance = _importance(np.diagonal(inputs.moments(zero), axis1=-2, axis2=-1).ravel()[:depth])
+        compensator = Compensator(inputs, zero, np.ones((1, 1, depth), FLOAT32), format.limits)
     width, dtype = stored_layout(format.bits, depth)
     values, scales, units = np.empty((len(weights), width), dtype), [], []
     for part in _parts(weights, _ROUNDED if compensator else _SEARCHED):
@@ -53,6 +60,5 @@ def _parts(matrix: np.ndarray, size: int) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(matrix), rows)]
 
 
-def _importance(covariance: Covariance, zero: np.ndarray) -> np.ndarray:
-    energy = np.diagonal(covariance.moments(zero), axis1=-2, axis2=-1).ravel()[: covariance.depth]
+def _importance(energy: np.ndarray) -> np.ndarray:
     return np.asarray(energy / (energy.mean() or 1) + _LEAST_IMPORTANCE, FLOAT32)

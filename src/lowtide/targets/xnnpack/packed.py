@@ -6,11 +6,16 @@ for each block.
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 
-from lowtide.ir import Node, build, ops
-from lowtide.ir.blocks import BlockMatrix, from_blocks, in_blocks, stored_values
+from lowtide.ir import Graph, Node, build, ops
+from lowtide.ir.blocks import ROTATION, BlockMatrix, from_blocks, in_blocks, rotated, stored_values
+from lowtide.ir.dims import product
 from lowtide.ir.packed import PackedWeights, bias_of, matrix_of
+from lowtide.ir.rewrite import rewrite
 from lowtide.ir.types import BFLOAT16, FLOAT32, DType
 from lowtide.passes.unpacking import unpack_when_run
 
@@ -20,7 +25,7 @@ _LEAST_SCALE = np.finfo(FLOAT32).tiny
 
 def _scale_dtype(op: ops.PackedLinear) -> DType | None:
     """That of the kernel for such blocks, if there is one."""
-    if op.is_rotated or (op.bits == 4 and op.depth % 2):
+    if op.bits == 4 and op.depth % 2:
         return None
     if op.block == op.depth:
         return FLOAT32
@@ -35,6 +40,28 @@ def has_kernel(node: Node) -> bool:
     scales, dtype = matrix_of(node).scales, _scale_dtype(op)
     is_suited = dtype is not None and scales.dtype == dtype and scales.min() >= _LEAST_SCALE
     return bool(is_suited and (op.rounding or not bias_of(node)))
+
+
+def rotate_apart(graph: Graph) -> Graph:
+    """The rotation that goes with a rotated matrix becomes a small product, which the layers on one input share."""
+    if not any(isinstance(node.op, ops.Packed) and node.op.is_rotated for node in graph.operations):
+        return graph
+    matrix = build.constant(rotated(np.eye(ROTATION, dtype=FLOAT32)))
+
+    @cache
+    def turned(x: Node) -> Node:
+        blocks = build.reshape(x, (product(x.shape[:-1]) * (x.shape[-1] // ROTATION), ROTATION))
+        return build.reshape(Node(ops.Linear(), [blocks, matrix]), x.shape)
+
+    def rule(node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Packed) or not node.op.is_rotated:
+            return None
+        plain, (x, *rest) = replace(node.op, is_rotated=False), node.inputs
+        return (
+            Node(plain, [turned(x), *rest]) if isinstance(plain, ops.PackedLinear) else turned(Node(plain, [x, *rest]))
+        )
+
+    return rewrite(graph, [rule])
 
 
 def suit_kernels(node: Node) -> Node | None:

@@ -21,7 +21,7 @@ from lowtide.passes.quotients import count_exactly
 from lowtide.passes.simplify import nest_concats
 from lowtide.targets.xnnpack.dynamic import avoid_inferring, can_infer
 from lowtide.targets.xnnpack.guards import guard_kernels
-from lowtide.targets.xnnpack.packed import suit_kernels
+from lowtide.targets.xnnpack.packed import rotate_apart, suit_kernels
 from lowtide.targets.xnnpack.transposed import transposed_convolution
 from lowtide.targets.xnnpack.views import reduce_views
 
@@ -36,7 +36,8 @@ def layout(node: Node) -> ops.Order | None:
 
 def prepare(graph: Graph) -> Graph:
     graph = convert_pixels_first(graph, quantizes=False)
-    graph = reduce_views(rewrite(unmask_softmaxes(graph), [transposed_convolution, suit_kernels, share_heads]))
+    graph = rotate_apart(unmask_softmaxes(graph))
+    graph = reduce_views(rewrite(graph, [transposed_convolution, suit_kernels, share_heads]))
     return stage_long_sums(count_exactly(nest_concats(graph)))
 
 
