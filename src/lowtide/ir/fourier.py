@@ -34,8 +34,8 @@ def fourier_as_products(node: Node) -> Node | None:
     return build.as_type_of(node, result)
 
 
-def _roots(powers: np.ndarray, length: int) -> np.ndarray:
-    """Of unity. Those on an axis are exact, so that a real signal's first frequency is real."""
+def roots_of_unity(powers: np.ndarray, length: int) -> np.ndarray:
+    """Those on an axis are exact, so that a real signal's first frequency is real."""
     roots = np.exp(-2j * np.pi * (powers % length) / length)
     return np.where(4 * powers % length == 0, roots.round(), roots)
 
@@ -45,7 +45,7 @@ def _transform(x: Node, length: int, parts: int, count: int) -> Node:
     rows, terms = x.shape[0], static(x.shape[1] * x.shape[2])
     first = next(factor for factor in range(math.isqrt(length), 0, -1) if length % factor == 0)
     if terms <= (_MOST_TERMS if first > 1 else _MOST_PRIME_TERMS):
-        roots = _roots(np.outer(np.arange(count), np.arange(static(x.shape[2]))), length)
+        roots = roots_of_unity(np.outer(np.arange(count), np.arange(static(x.shape[2]))), length)
         roots = np.hstack([roots, 1j * roots])[:, :terms]
         matrix = build.constant(np.vstack([roots.real, roots.imag][:parts]), x.dtype)
         return build.reshape(build.apply(ops.Linear(), build.reshape(x, (rows, terms)), matrix), (rows, parts, count))
@@ -60,7 +60,7 @@ def _in_two_rounds(x: Node, first: int, second: int, parts: int, count: int) -> 
     x = build.reshape(build.pad(x, {2: (0, blocks * second - points)}), (rows, given, blocks, second))
     x = _transform(build.reshape(build.transpose(x, (0, 3, 1, 2)), (rows * second, given, blocks)), first, 2, first)
     x = build.transpose(build.reshape(x, (rows, second, 2, first)), (0, 3, 2, 1))
-    x = _times(x, _roots(np.outer(np.arange(first), np.arange(second)), first * second)[:, None])
+    x = _times(x, roots_of_unity(np.outer(np.arange(first), np.arange(second)), first * second)[:, None])
     x = _transform(build.reshape(x, (rows * first, 2, second)), second, parts, wanted)
     x = build.transpose(build.reshape(x, (rows, first, parts, wanted)), (0, 2, 3, 1))
     return build.reshape(x, (rows, parts, wanted * first))
@@ -71,7 +71,7 @@ def _by_chirps(x: Node, length: int, count: int) -> Node:
     points = static(x.shape[2])
     size = 1 << (points + count - 2).bit_length()
     distances = np.where(np.arange(size) < count, np.arange(size), size - np.arange(size))
-    chirp = _roots(np.arange(size + 1) ** 2, 2 * length)
+    chirp = roots_of_unity(np.arange(size + 1) ** 2, 2 * length)
     spectrum = _transform(_times(x, chirp[:points]), size, 2, size)
     # With its parts exchanged before and after, a transform is the inverse one.
     spectrum = _times(spectrum, np.fft.fft(chirp[distances].conj()) / size, exchanged=True)

@@ -11,6 +11,7 @@ from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from lowtide.kernels.place.attention import Attention, fuse_attention
 from lowtide.kernels.place.fusion import Group, fuse
+from lowtide.kernels.place.operators import choose_operator_kernels
 from lowtide.kernels.place.placer import concat_parts, same_place
 from lowtide.kernels.place.rewrites import reduce_to_kernels
 from lowtide.kernels.place.state import updates_in_place
@@ -35,7 +36,7 @@ def plan_stages(graph: Graph, processor: Processor, threads: int = 1) -> list[St
     for node in graph.nodes:
         if isinstance(node.op, ops.Foreign) or node.dtype == FLOAT64:
             raise UnsupportedError(f"the cpu target has no kernel for {node.origin}, which gives {node.type}")
-    graph = reduce_to_kernels(fuse_attention(graph))
+    graph = reduce_to_kernels(choose_operator_kernels(fuse_attention(graph)))
     context, groups = Context(graph, processor, threads), fuse(graph)
     in_place = dict(updates_in_place(graph, groups))
     for node in graph.operations:

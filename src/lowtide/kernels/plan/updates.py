@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from lowtide.ir import Node, ops
 from lowtide.ir.dims import usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from lowtide.kernels.place.operators import PutRows
 from lowtide.kernels.place.views import View, dense
 from lowtide.kernels.plan.context import Context
+from lowtide.kernels.plan.formula import Lookup
 from lowtide.kernels.plan.stage import Access, Stage, in_step
 from lowtide.kernels.plan.walks import Loop, loops_over, shared_loop
 from lowtide.kernels.processor import Processor
@@ -20,7 +22,10 @@ _VECTOR_CYCLES = 2
 
 @dataclass(frozen=True)
 class PutPlan:
-    """`loops` lead to each list of indices. One index moves all the cells of the `inner` axes, a vector at a time."""
+    """`loops` lead to each list of indices. One index moves all the cells of the `inner` axes, a vector at a time.
+
+    With a `lookup`, `updates` is its data. `gains` then scale each of the looked-up rows.
+    """
 
     output: View
     updates: View
@@ -28,6 +33,8 @@ class PutPlan:
     op: ops.Put
     loops: Sequence[Loop]
     inner: Sequence[int]
+    lookup: Lookup | None = None
+    gains: View | None = None
 
 
 def put_stage(output: View, updates: View, indices: Sequence[View], op: ops.Put, processor: Processor) -> Stage:
@@ -65,3 +72,18 @@ def plan_put(context: Context, node: Node) -> None:
     indices = [_stretched(index, node.op.axes[0], updates) for index in indices]
     context.add(put_stage(written, updates, indices, node.op, context.processor))
     context.copy(output, written)
+
+
+def plan_put_rows(context: Context, node: Node) -> None:
+    assert isinstance(node.op, PutRows)
+    x, table, rows, places, *columns = map(context.view, node.inputs)
+    output = context.allocate(node, range(node.rank))
+    context.copy(output, x)
+    updates = table.sliced(0, 0, 1).broadcast((rows.shape[0], table.shape[1]))
+    lookup = Lookup(updates, _stretched(rows, 0, updates), table.strides[0], table.shape[0])
+    op = ops.Put((0,), node.op.combine, node.op.wraps)
+    stage = put_stage(output, updates, [_stretched(places, 0, updates)], op, context.processor)
+    assert isinstance(stage.plan, PutPlan)
+    plan = replace(stage.plan, lookup=lookup, gains=columns[0].broadcast(updates.shape) if columns else None)
+    reads = [Access(view) for view in (table, rows, places, *columns)]
+    context.add(replace(stage, plan=plan, reads=[stage.reads[0], *reads]))
