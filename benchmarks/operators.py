@@ -64,6 +64,7 @@ def workloads() -> dict[str, tuple[Any, ...]]:
         "rfft 10,007": (torch.fft.rfft, randn(10007)),
         "rfft2 64 x 56 x 56": (torch.fft.rfft2, randn(64, 56, 56)),
         "nonzero of 8,400": (lambda x: (x > 1).nonzero(), randn(8400)),
+        "nonzero of 100,000": (lambda x: (x > 1).nonzero(), randn(100000)),
         "nms of 1,000": (lambda x, s: nms(x, s, 0.5), boxes(1000, 640), randn(1000)),
         "batched_nms of 4,096": (lambda x, s, i: batched_nms(x, s, i % 80, 0.5), boxes(4096, 640), randn(4096), ids),
         "roi_align 100 x 256": (lambda x, r: roi_align(x, [r], 7, 1.0, 2), randn(1, 256, 50, 50), boxes(100, 50)),

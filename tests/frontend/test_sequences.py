@@ -81,8 +81,9 @@ def test_operators_that_are_one_stock_kernel_elsewhere_run_on_cpu():
 def test_bags_may_be_empty_or_only_padding(mode):
     def bags(indices, table, offsets):
         return [
-            F.embedding_bag(indices, table, offsets, mode=mode, include_last_offset=it, padding_idx=2)
+            F.embedding_bag(indices, table, offsets, mode=mode, include_last_offset=it, padding_idx=padding)
             for it in (False, True)
+            for padding in (2, None)
         ]
 
     check(bags, (torch.tensor([2, 2, 0, 3, 2, 1, 1]), randn(4, 5), torch.tensor([0, 0, 2, 5, 7])))

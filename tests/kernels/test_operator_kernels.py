@@ -1,4 +1,4 @@
-"""Fourier transforms by butterflies, and sums of looked-up rows, against the evaluator."""
+"""Fourier transforms by butterflies, sums of looked-up rows and a mask's positions, against the evaluator."""
 
 import numpy as np
 import pytest
@@ -6,12 +6,13 @@ from support.kernels import PROCESSORS, assert_kernels_match_oracle, run_executa
 from support.oracle import assert_results_match
 
 from lowtide.errors import InputError
+from lowtide.frontend.aten.selection import true_positions
 from lowtide.ir import Graph, TensorType, build, ops
 from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import specialize
 from lowtide.ir.serialize import encode_graph
-from lowtide.ir.types import FLOAT32, INT32, INT64
+from lowtide.ir.types import BOOL, FLOAT32, INT32, INT64
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.schedule.scratch import Schedule
 from lowtide.kernels.schedule.steps import plain_step
@@ -103,3 +104,16 @@ def test_a_row_outside_the_table_is_an_error():
     arrays[1][5] = 9
     with pytest.raises(InputError, match="out of range"):
         CpuModel(encode_graph(graph)).run(*arrays)
+
+
+@pytest.mark.parametrize("length", [3, 8, 45, Symbol("cells", 0, 99)])
+def test_the_positions_of_true_cells(length):
+    mask = build.placeholder("mask", TensorType((length,), BOOL))
+    graph = Graph((mask,), true_positions(mask)[:1])
+    assert [stage.name for stage in plan_stages(graph, HOST) if stage.name != "copy"] == ["select"]
+    executable, random = Executable(Image.build(graph, HOST, 2)), np.random.default_rng(0)
+    for cells in [length] if isinstance(length, int) else [0, 1, 16, 99]:
+        for share in (0, 0.3, 1):
+            values = random.random(cells) < share
+            expected = np.pad(np.flatnonzero(values), (0, cells - values.sum()))
+            np.testing.assert_array_equal(run_executable(executable, [values])[0], expected)

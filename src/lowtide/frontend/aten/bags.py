@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.frontend.aten.arithmetic import binary, sub
 from lowtide.frontend.aten.indexing import take
-from lowtide.frontend.aten.operands import with_axis, without_axes
+from lowtide.frontend.aten.operands import tensor, with_axis, without_axes
 from lowtide.frontend.aten.sequences import cumulate
 from lowtide.frontend.aten.table import imports
 from lowtide.ir import Node, TensorType, build, ops
@@ -52,14 +52,14 @@ def embedding_bag(
     """The other results serve only the backward pass."""
     rows, bags = take(table, 0, indices), result[0].shape[0]
     rows = binary("mul", rows, with_axis(weights, 1)) if weights else rows
-    counts = build.broadcast(build.scalar(1, rows), (*indices.shape, 1))
     if padding is not None and padding >= 0:
-        is_padding = with_axis(binary("eq", indices, padding), 1)
-        rows, counts = (
-            build.where(is_padding, -math.inf if mode == _MAX else 0, rows),
-            build.where(is_padding, 0, counts),
-        )
-    total, counts = _combined(rows, offsets, bags, adds=mode != _MAX), _combined(counts, offsets, bags, adds=True)
+        is_kept = with_axis(binary("ne", indices, padding), 1)
+        rows = build.where(is_kept, rows, -math.inf if mode == _MAX else 0)
+        counts = _combined(build.cast(is_kept, rows.dtype), offsets, bags, adds=True)
+    else:
+        edges = build.concat([offsets, with_axis(tensor(indices.shape[0], offsets.dtype), 0)], 0)
+        counts = with_axis(build.cast(sub(*(build.slice_axis(edges, 0, at, bags) for at in (1, 0))), rows.dtype), 1)
+    total = _combined(rows, offsets, bags, adds=mode != _MAX)
     if mode == _MEAN:
         total = binary("div", total, build.clamp(counts, 1))
     elif mode == _MAX:

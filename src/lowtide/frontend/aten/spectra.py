@@ -33,13 +33,16 @@ def _conjugate(x: Signal) -> Signal:
 
 
 def _along(kind: Kind, x: Signal, axis: int, length: int) -> Signal:
-    parts = [floating(x)] if kind == "from_real" and isinstance(x, Node) else parts_of(x)
-    last, points = parts[0].rank - 1, length // 2 + 1 if kind == "to_real" else length
-    rows = build.concat([with_axis(moved_axis(resized(part, axis, points), axis, last), last) for part in parts], last)
+    last, points = len(x.shape) - 1, length // 2 + 1 if kind == "to_real" else length
+    if isinstance(x, Complex) and not x.is_joined:
+        rows = moved_axis(resized(x.pairs, axis, points), axis, -1)
+    else:
+        parts = [floating(x)] if kind == "from_real" and isinstance(x, Node) else parts_of(x)
+        rows = build.concat([with_axis(moved_axis(resized(it, axis, points), axis, last), last) for it in parts], last)
     result = build.apply(ops.Fourier(kind, length), rows)
-    planes = [select(result, last, at) for at in range(1 if kind == "to_real" else 2)]
-    real, *imag = (moved_axis(plane, last, axis) for plane in planes)
-    return Complex.of(real, *imag) if imag else real
+    return (
+        moved_axis(select(result, last, 0), last, axis) if kind == "to_real" else Complex(moved_axis(result, -1, axis))
+    )
 
 
 def _transform(kind: Kind, inverse: bool, x: Signal, lengths: dict[int, Dim], power: float) -> Any:

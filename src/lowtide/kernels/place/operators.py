@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.dims import lower_bound, upper_bound
 from lowtide.ir.ops.updates import Combination
 from lowtide.ir.rewrite import rewrite
-from lowtide.ir.types import FLOAT32
+from lowtide.ir.types import BOOL, FLOAT32, INT32, INT64
 
 _MOST_RADIX = 8  # points that one butterfly combines, all in registers
 # Complex points of one transform. Fewer are quicker as a product, and more would not fit on the stack.
@@ -51,10 +53,20 @@ class PutRows(ops.Op):
         return x
 
 
+@dataclass(frozen=True)
+class TruePositions(ops.Op):
+    """The positions of a vector's true cells, and then zeros."""
+
+    name = "true_positions"
+
+    def infer(self, mask: TensorType) -> TensorType:
+        return TensorType(mask.shape, INT64)
+
+
 def choose_operator_kernels(graph: Graph) -> Graph:
-    if not any(isinstance(node.op, ops.Fourier | ops.Take) for node in graph.operations):
+    if not any(isinstance(node.op, ops.Fourier | ops.Take | ops.Put) for node in graph.operations):
         return graph
-    return rewrite(graph, [_butterflies, _put_of_rows, _sum_of_rows])
+    return rewrite(graph, [_butterflies, _put_of_rows, _sum_of_rows, _true_positions])
 
 
 def radices(points: int) -> list[int]:
@@ -111,3 +123,29 @@ def _sum_of_rows(node: Node) -> Node | None:
     places = build.reshape(build.broadcast(build.positions(count, 0, 2), (count, size)), found[1].shape)
     zeros = build.broadcast(build.constant(0, FLOAT32), (count, width))
     return build.reshape(Node(PutRows("add"), [zeros, *found[:2], places, *found[2:]]), node.shape)
+
+
+def _is_zero(x: Node) -> bool:
+    return _is_zero(x.inputs[0]) if isinstance(x.op, ops.Broadcast) else x.is_constant and not x.data.any()
+
+
+def _counts_from_zero(x: Node) -> bool:
+    return np.array_equal(x.data, np.arange(x.data.size)) if x.is_constant else x.op == ops.Iota(0, x.shape[0])
+
+
+def _true_positions(node: Node) -> Node | None:
+    """As the front end spells them: each goes to the slot of its rank, and the rest to a first slot."""
+    if not isinstance(op := node.op, ops.Slice) or op.steps != (1,) or lower_bound(op.starts[0]) < 1:
+        return None
+    if (put := node.inputs[0]).op != ops.Put((0,)) or put.dtype != INT64:
+        return None
+    base, positions, slots = put.inputs
+    if not (isinstance(slots.op, ops.Where) and _is_zero(base) and _counts_from_zero(positions)):
+        return None
+    mask, ranks, others = slots.inputs
+    if ranks.op != ops.Cumulate("add", 0) or not _is_zero(others) or base.shape != (slots.shape[0] + 1,):
+        return None
+    (ones,) = ranks.inputs
+    if ones.op != ops.Cast(INT32) or ones.inputs[0] is not mask or mask.type != TensorType(slots.shape, BOOL):
+        return None
+    return build.slice_axis(Node(TruePositions(), [mask]), 0, op.starts[0] - 1, op.sizes[0])

@@ -1,4 +1,4 @@
-"""Stages that work along one axis in order: sorting and running totals. `loops` lead to each row."""
+"""Stages that work along one axis in order: sorting, running totals and selection. `loops` lead to each row."""
 
 from __future__ import annotations
 
@@ -52,6 +52,12 @@ class CumulatePlan:
     lane_axis: int
 
 
+@dataclass(frozen=True)
+class TruePositionsPlan:
+    output: View
+    mask: View
+
+
 def plan_arg_sort(context: Context, node: Node) -> None:
     op, lanes = node.op, context.processor.isa.lanes
     assert isinstance(op, ops.ArgSort)
@@ -84,3 +90,8 @@ def plan_cumulate(context: Context, node: Node) -> None:
     plan = CumulatePlan(output, x, op, loops, lane_axis)
     cycles = x.usual_size / lanes * _VECTOR_CYCLES
     context.add(Stage("cumulate", plan, output, shared_loop(loops), [Access(x, in_step(others))], cycles))
+
+
+def plan_true_positions(context: Context, node: Node) -> None:
+    mask, output = context.view(node.inputs[0]), context.allocate(node, [0])
+    context.add(Stage("select", TruePositionsPlan(output, mask), output, [], [Access(mask)], mask.usual_size))
