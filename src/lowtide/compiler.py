@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from lowtide.collector import collector_paused
 from lowtide.datasets import CalibrationFiles
 from lowtide.errors import LowtideError, UnsupportedError, naming_method
 from lowtide.forking import delaying_fork
@@ -88,9 +87,9 @@ def compile(
             graph, accuracy = quantize_method(graph, signature, chosen, own, batches, quantization, shared)
             if accuracy:
                 accuracy.require_usable()
-            with _collector_paused():
+            with collector_paused():
                 placed[name] = Placed(place(graph, chosen, rewrites), signature, accuracy, source.images)
-    with _collector_paused():
+    with collector_paused():
         emitted = emit_methods({name: placed[name] for name in sources}, precision)
         del graph, placed, shared  # so that their weights are not held beside both the payloads and the file
         return serialize(emitted)
@@ -114,7 +113,7 @@ class _Source(NamedTuple):
 
     def batches(self, types: dict[str, TensorType]) -> Any:
         given = self.calibration
-        files = CalibrationFiles(Path(given)) if isinstance(given, os.PathLike) else given
+        files = CalibrationFiles(Path(given)) if isinstance(given, str | os.PathLike) else given
         return files.batches(types, self.images) if isinstance(files, CalibrationFiles) else given
 
 
@@ -130,18 +129,6 @@ def _by_method(given: _Source) -> dict[str, _Source]:
     return {name: _Source(*(None if value is None else value.get(name) for value in given)) for name in models}
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Graphs have no cycles to collect, and one full pass over torch's heap takes longer than lowering does."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def require_torch() -> None:
     if not importlib.util.find_spec("torch"):
         raise LowtideError("compiling needs PyTorch: pip install 'lowtide[torch]'")
@@ -155,7 +142,7 @@ def export(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None, e
     return capture(model, example_inputs, dynamic_shapes, example_kwargs)
 
 
-@_collector_paused()
+@collector_paused()
 def import_models(exported: Mapping[str, Any], target: Target | None) -> dict[str, Imported]:
     from lowtide.frontend import import_methods
 

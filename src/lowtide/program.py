@@ -11,13 +11,9 @@ from lowtide.runtime.model import Model
 class Program(Model):
     """What `lowtide.compile` returns: a `.pte` file in memory. It is made ready to run when it is first called."""
 
-    def __init__(self, file: memoryview) -> None:
-        super().__init__(file)
-        self._file = file
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the `.pte` file. If that fails, an earlier file at `path` stays whole."""
-        write_atomically(path, self._file)
+        write_atomically(path, self._file.content())
 
     def to_bytes(self) -> bytes:
-        return bytes(self._file)
+        return bytes(self._file.content())

@@ -1,4 +1,6 @@
+import io
 import json
+import os
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 
 import lowtide
+from lowtide import cli
 from lowtide.targets import TARGETS
 
 
@@ -153,6 +156,40 @@ def test_a_failed_compile_leaves_no_file(command, tmp_path, arguments, message):
 def test_a_destination_is_checked_first(command):
     assert "it is an input" in command("compile", "model.pt2", "-o", "model.pt2").text
     assert "there is no folder" in command("compile", "model.pt2", "-o", "none/out.pte").text
+
+
+def test_an_outputs_name_is_honoured_or_refused(command, model, folder, tmp_path):
+    for name in ("Y.NPZ", "y.json", "Y.Npy", ""):
+        assert command("run", "model.pte", "x.npy", "-o", f"{tmp_path}/{name}").status == 0
+    saved = [np.load(tmp_path / name)["output"] for name in ("Y.NPZ", "outputs.npz")]
+    for values in (*saved, np.load(tmp_path / "Y.Npy"), json.loads((tmp_path / "y.json").read_text())["output"]):
+        np.testing.assert_allclose(values, expected(model, folder), atol=1e-5)
+    assert "end it in .npy, .npz or .json" in command("run", "model.pte", "x.npy", "-o", tmp_path / "y.csv").text
+    assert "there is no folder" in command("run", "model.pte", "x.npy", "-o", f"{tmp_path}/none/").text
+    assert "standard output" in command("export", "model.pte", "-o", "-").text
+    assert len(list(tmp_path.iterdir())) == 4 and not (folder / "-").exists()
+
+
+def test_a_program_comes_through_a_pipe_and_its_results_go_into_one(model, folder):
+    arguments = [sys.executable, "-m", "lowtide", "run", "-", "x.npy", "-o", "-"]
+    printed = subprocess.check_output(arguments, input=(folder / "model.pte").read_bytes(), cwd=folder)
+    np.testing.assert_allclose(np.load(io.BytesIO(printed)), expected(model, folder), atol=1e-5)
+
+
+@pytest.mark.parametrize("arguments", [["inspect", "--html=-"], ["bench", "--profile", "--seconds=0"], ["export"]])
+def test_every_command_reads_a_pipe(command, folder, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "wb") as stream:
+        stream.write((folder / "pair.pte").read_bytes())
+    with os.fdopen(reading):
+        assert command(*arguments, f"/dev/fd/{reading}").status == 0
+
+
+def test_a_compiled_program_goes_to_standard_output_alone(folder, capsysbinary):
+    with pytest.raises(SystemExit):
+        cli.app(["compile", str(folder / "model.pt2"), "-o", "-"])
+    assert capsysbinary.readouterr().out == (folder / "model.pte").read_bytes()
 
 
 def test_verify_exits_on_a_mismatch_and_shows_each_layer(command):

@@ -159,11 +159,11 @@ resource.setrlimit({resource.RLIMIT_FSIZE}, (1000, 1000))
 program.save(sys.argv[2])
 """
     result = _python(code, source, path)
-    assert path.read_bytes() == b"earlier"
+    assert path.read_bytes() == b"earlier" and sorted(tmp_path.iterdir()) == [path, source]
     if killed:
         assert result.returncode == -signal.SIGXFSZ
     else:
-        assert "LowtideError: cannot write" in result.stderr and sorted(tmp_path.iterdir()) == [path, source]
+        assert "LowtideError: cannot write" in result.stderr
 
 
 @pytest.mark.parametrize(

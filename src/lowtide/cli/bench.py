@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import AsJson, CompileOptions, ImageOptions, InputFiles, MethodName, Threads, spreading_options
+from lowtide.cli.options import (
+    AsJson,
+    CompileOptions,
+    ImageOptions,
+    InputFiles,
+    MethodName,
+    Threads,
+    is_model,
+    short_name,
+    source_path,
+    spreading_options,
+)
 from lowtide.errors import LowtideError
 
 _WARM_UP_SECONDS = 0.2
@@ -39,23 +50,28 @@ def command(
     from lowtide.runtime.cpu.layer_times import measured
     from lowtide.runtime.cpu.payloads import read_cpu_method
     from lowtide.runtime.cpu.profile import format_profile, profile_program
-    from lowtide.runtime.model import chosen, load
+    from lowtide.runtime.model import load_method
+    from lowtide.runtime.reading import Source, without_pipe
 
-    page = None if html is None else destination(html, f"{Path(model.removeprefix('timm:')).stem}.html", model)
-    source: str | bytes = model
-    if model.startswith("timm:") or model.endswith(".pt2"):
+    page = None if html is None else destination(html, f"{short_name(model)}.html", model)
+    source: Source
+    if is_model(model):
         from lowtide.cli.models import by_method, compile_models
 
         source = compile_models(by_method([model]), options, images).to_bytes()
     elif options != CompileOptions():
         raise LowtideError(f"{model} is compiled already, so the options for compiling would have no effect")
+    else:
+        source = without_pipe(source_path(model))  # a profile reads it again
     start = time.perf_counter()
-    program = chosen(load(source, threads), method)
+    program = load_method(source, method, threads)
     loading = time.perf_counter() - start
+    if program.is_foreign and (profile or page):
+        raise LowtideError("--profile and --html take a program for the cpu target: compile the model with Lowtide")
     if inputs:
         arrays = next(read_inputs(inputs, program.inputs, images.over(program.preprocessing)).read()).arrays
     else:
-        arrays = random_inputs(program.inputs)
+        arrays = random_inputs(program.inputs, is_largest=program.is_foreign)
     _times(lambda: program(*arrays), _WARM_UP_SECONDS)
     times = _times(lambda: program(*arrays), seconds)
     figures = {"median": statistics.median(times), "fastest": min(times), "slowest": max(times), "load": loading}

@@ -1,9 +1,8 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lowtide.cli.options import CompileOptions, ImageOptions, spreading_options
+from lowtide.cli.options import CompileOptions, ImageOptions, short_name, spreading_options
 
 
 @spreading_options
@@ -20,10 +19,10 @@ def command(
 ) -> None:
     """Compile a model to a .pte file."""
     from lowtide.cli.destinations import STANDARD_OUTPUT, destination, messages, opened, require_binary
-    from lowtide.cli.models import TIMM_PREFIX, by_method, compile_models
+    from lowtide.cli.models import by_method, compile_models
 
     methods = by_method(models)
-    name = Path(next(iter(methods.values())).removeprefix(TIMM_PREFIX)).name.removesuffix(".pt2")
+    name = short_name(next(iter(methods.values())))
     path = destination(output, f"{name}.pte", *methods.values(), options.calibration)
     require_binary(path)
     program = compile_models(methods, options, images)

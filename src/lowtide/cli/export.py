@@ -3,11 +3,12 @@ from typing import Annotated
 
 import typer
 
+from lowtide.cli.options import source_path
 from lowtide.errors import LowtideError
 
 
 def command(
-    program: Annotated[Path, typer.Argument(help="A .pte file for the cpu target or an Ethos-U.")],
+    program: Annotated[Path, typer.Argument(help="A .pte file for the cpu target or an Ethos-U.", parser=source_path)],
     name: Annotated[str, typer.Option(help="Of the files, and the prefix of the function and the macros.")] = "net",
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR")] = Path(),
     triple: Annotated[str | None, typer.Option(help="Such as aarch64-linux-gnu. Default: this machine's.")] = None,
@@ -27,6 +28,8 @@ def command(
     """Write an object file and a header for a C or C++ application."""
     from lowtide.c_export import export_array, export_c
 
+    if output == Path("-"):
+        raise LowtideError("export writes files into a folder, and not to standard output: give -o the folder's name")
     if array:
         print(f"Saved {export_array(program, name, output)}")
         return

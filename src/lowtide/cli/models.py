@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowtide import compiler
-from lowtide.cli.options import CompileOptions, ImageOptions, sizes
+from lowtide.cli.options import TIMM_PREFIX, CompileOptions, ImageOptions, sizes
 from lowtide.datasets.array_files import read_arrays
 from lowtide.datasets.images import is_images
 from lowtide.errors import LowtideError
@@ -19,8 +19,6 @@ from lowtide.ir.signature import DEFAULT_METHOD
 from lowtide.program import Program
 from lowtide.runtime.preprocessing import Preprocessing
 from lowtide.targets import get_target
-
-TIMM_PREFIX = "timm:"
 
 
 class Exported(NamedTuple):

@@ -17,23 +17,25 @@ if TYPE_CHECKING:
     from lowtide.quantize import Quantization
     from lowtide.runtime.preprocessing import Preprocessing
 
+TIMM_PREFIX = "timm:"
+
 _COUNTS = {2: "two", 4: "four"}
 
 
-def _source(text: str) -> Path:
+def source_path(text: str) -> Path:
     return Path("/dev/stdin" if text == "-" else text)
 
 
-_source.__name__ = "path"  # which the help shows
+source_path.__name__ = "path"  # which the help shows
 
 
 ModelName = Annotated[str, typer.Argument(help="A .pt2 file, or timm:NAME for a pretrained network.")]
-ProgramFile = Annotated[Path, typer.Argument(help="A .pte file, or - for standard input.", parser=_source)]
+ProgramFile = Annotated[Path, typer.Argument(help="A .pte file, or - for standard input.", parser=source_path)]
 InputFiles = Annotated[
     list[Path] | None,
     typer.Argument(
         help="Images or folders of them; a .npy file for each input; or one .npz with the inputs by name.",
-        parser=_source,
+        parser=source_path,
     ),
 ]
 ClassNames = Annotated[
@@ -42,6 +44,17 @@ ClassNames = Annotated[
 Threads = Annotated[int | None, typer.Option(min=1, help="Default: every core.")]
 MethodName = Annotated[str | None, typer.Option("--method", help="Which of the program's methods.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def is_model(argument: str) -> bool:
+    """Whether it names a model to compile, and not a program."""
+    return argument.startswith(TIMM_PREFIX) or argument.lower().endswith(".pt2")
+
+
+def short_name(model: str) -> str:
+    """For the files that are made from a model or a program. The dot in one of timm's names starts no suffix."""
+    path = Path(model.removeprefix(TIMM_PREFIX))
+    return path.stem if path.suffix.lower() in (".pt2", ".pte") else path.name
 
 
 def _flag(name: str, help: str) -> Any:
@@ -57,7 +70,7 @@ class CompileOptions:
     ] = None
     calibration: Annotated[
         Path | None,
-        typer.Option(help="Typical inputs to quantize with: a folder of images, .npz or .npy.", parser=_source),
+        typer.Option(help="Typical inputs to quantize with: a folder of images, .npz or .npy.", parser=source_path),
     ] = None
     calibration_images: Annotated[
         int, typer.Option(min=1, help="How many of a folder's images to calibrate on, chosen at random.")
@@ -92,7 +105,7 @@ class CompileOptions:
     def calibration_files(self) -> "CalibrationFiles | None":
         from lowtide.datasets import CalibrationFiles
 
-        return self.calibration and CalibrationFiles(self.calibration, self.calibration_images)
+        return CalibrationFiles(self.calibration, self.calibration_images) if self.calibration else None
 
     @property
     def quantization(self) -> "Quantization | None":
@@ -173,7 +186,7 @@ def _listed(text: str) -> list[str]:
 def spreading_options(command: Callable[..., None]) -> Callable[..., None]:
     """Spread each parameter that is a dataclass into its fields, for Typer to see."""
     parameters = inspect.signature(command, eval_str=True).parameters
-    groups = {name: it.annotation for name, it in parameters.items() if is_dataclass(it.annotation)}
+    groups: dict[str, Any] = {name: it.annotation for name, it in parameters.items() if is_dataclass(it.annotation)}
 
     @functools.wraps(command)
     def spread(**arguments: Any) -> None:

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -37,11 +38,9 @@ def _each_sample(model: Model, data: DataSet) -> Iterator[tuple[str, dict[str, n
 
 def print_results(model: Model, data: DataSet, class_names: Sequence[str] | None) -> None:
     for sample, outputs in _each_sample(model, data):
-        scores = (
-            class_scores(*outputs.values(), model.outputs[next(iter(outputs))].quant) if len(outputs) == 1 else None
-        )
-        if scores is not None and (data.has_images or class_names):
-            print(f"{sample}: {_best_classes(scores, class_names)}")
+        scores = [class_scores(array, model.outputs[name].quant) for name, array in outputs.items()]
+        if len(scores) == 1 and scores[0] is not None and (data.has_images or class_names):
+            print(f"{sample}: {_best_classes(scores[0], class_names)}")
             continue
         if data.has_images:
             print(f"{sample}:")
@@ -95,7 +94,8 @@ def save_results(path: Path, format: str, model: Model, data: DataSet) -> None:
 def _stacked(model: Model, data: DataSet, stack: ExitStack) -> Iterator[tuple[str, np.ndarray]]:
     """Each output with a row for each image, and then the images' names. The rows wait on disk, not in memory."""
     spools = {name: stack.enter_context(tempfile.TemporaryFile()) for name in model.outputs}  # noqa: SIM115
-    files, last = [], {}
+    files = []
+    last: dict[str, np.ndarray] = {}
     for file, last in _each_sample(model, data):
         files.append(file)
         for name, array in last.items():
@@ -113,8 +113,7 @@ def _stacked(model: Model, data: DataSet, stack: ExitStack) -> Iterator[tuple[st
 
 def _write_npy(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> None:
     _, array = next(arrays)
-    np.lib.format.write_array_header_1_0(stream, np.lib.format.header_data_from_array_1_0(np.asarray(array, order="C")))
-    stream.write(np.asarray(array, order="C").reshape(-1).view(np.uint8).data)  # `save` needs a stream that seeks
+    np.save(SimpleNamespace(write=stream.write), array)  # given a real file, it would seek, which a pipe cannot
 
 
 def _write_npz(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> None:

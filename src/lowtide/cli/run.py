@@ -28,14 +28,14 @@ def command(
 ) -> None:
     """Run a .pte file on this machine, on arrays or on each of some images."""
     from lowtide.cli.destinations import destination
-    from lowtide.cli.programs import open_program
     from lowtide.cli.results import output_format, print_results, save_results
     from lowtide.datasets import read_inputs
     from lowtide.datasets.classes import read_class_names
+    from lowtide.runtime.model import load_method
 
     path = None if output is None else destination(output, "outputs.npz", program, *inputs or ())
     class_names = read_class_names(labels) if labels else None
-    model = open_program(program, threads, method)
+    model = load_method(program, method, threads)
     data = read_inputs(inputs or (), model.inputs, images.over(model.preprocessing))
     if path:
         save_results(path, output_format(path, model, data), model, data)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lowtide.cli.options import (
+    TIMM_PREFIX,
     ClassNames,
     CompileOptions,
     ImageOptions,
     InputFiles,
     MethodName,
     ModelName,
+    source_path,
     spreading_options,
 )
 from lowtide.errors import LowtideError
@@ -33,7 +35,8 @@ def command(
     images: ImageOptions,
     inputs: InputFiles = None,
     program: Annotated[
-        Path | None, typer.Option(metavar="FILE.pte", help="Check this file, instead of compiling the model.")
+        Path | None,
+        typer.Option(metavar="FILE.pte", help="Check this file, instead of compiling the model.", parser=source_path),
     ] = None,
     method: MethodName = None,
     labels: ClassNames = None,
@@ -107,15 +110,15 @@ def _verify_file(
     class_names: list[str] | None,
     tolerance: float | None,
 ) -> bool:
-    from lowtide.cli.models import TIMM_PREFIX, export_model
-    from lowtide.cli.programs import open_program
+    from lowtide.cli.models import export_model
+    from lowtide.runtime.model import load_method
     from lowtide.targets import TARGETS, get_target
 
     # These describe the file or the standard that it is held to. The others only steer a compile.
     telling = {name: getattr(options, name) for name in ("precision", "min_snr", "channels_last_io", "input_shape")}
     if options != CompileOptions(**telling):
         raise LowtideError(f"{path} is compiled already, so the options for compiling would have no effect")
-    program = open_program(path, method=method)
+    program = load_method(path, method)
     facts = program.report.to_dict()
     if model.startswith(TIMM_PREFIX) and not options.input_shape:
         options = replace(options, input_shape=_image_shape(program))

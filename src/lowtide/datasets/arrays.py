@@ -42,7 +42,7 @@ class _Choice(NamedTuple):
 class _Piece(NamedTuple):
     """The part of a batch that makes one call."""
 
-    index: slice | int | None  # on the first axis; None is the whole
+    part: slice | int | None  # on the first axis; None is the whole
     rows: range  # the samples that it holds
     length: int = 0  # that a slice is filled to
 
@@ -129,14 +129,14 @@ def _calls(
         name = ":".join(filter(None, [str(batch[0].path), batch[0].key])) if batch else ""
         each = [_split(array.values.shape, type) for array, type in zip(batch, types.values(), strict=True)]
         for piece, *cuts in zip(own, *each, strict=True):
-            samples = [Sample(name if piece.index is None else f"{name}[{row}]", next(unused)) for row in piece.rows]
+            samples = [Sample(name if piece.part is None else f"{name}[{row}]", next(unused)) for row in piece.rows]
             yield Call(samples, _checked(batch, types, cuts), piece.length or len(samples))
 
 
 def _checked(batch: list[_Array], types: Mapping[str, TensorType], cuts: Sequence[_Piece]) -> list[np.ndarray]:
     arrays = []
-    for array, (name, type), (index, _, length) in zip(batch, types.items(), cuts, strict=True):
-        values = array.values if index is None else np.asarray(array.values[index])
+    for array, (name, type), (part, _, length) in zip(batch, types.items(), cuts, strict=True):
+        values = array.values if part is None else np.asarray(array.values[part])
         try:
             converted = _converted(filled(values, length) if length else values, name, type)
             arrays += checked_inputs([converted], [ops.Input(name, type)])

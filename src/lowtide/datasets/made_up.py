@@ -15,12 +15,13 @@ def least_shape(type: TensorType) -> tuple[int, ...]:
     return tuple(bind(dim, {it.name: max(it.low, 1) for it in symbols_of(dim)}) for dim in type.shape)
 
 
-def random_inputs(types: Mapping[str, TensorType]) -> list[np.ndarray]:
+def random_inputs(types: Mapping[str, TensorType], is_largest: bool = False) -> list[np.ndarray]:
     """Normal floats, and integers that are valid as indices and as masks."""
     random = np.random.default_rng(0)
     arrays = []
     for type in types.values():
-        values = random.standard_normal(least_shape(type)) if type.real.is_float else np.ones(least_shape(type))
+        shape = type.max_sizes if is_largest else least_shape(type)
+        values = random.standard_normal(shape) if type.real.is_float else np.ones(shape)
         arrays.append(type.quant.quantize(values) if type.quant else np.asarray(values, type.dtype))
     return arrays
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from lowtide.datasets.made_up import least_shape
 from lowtide.errors import InputError
@@ -34,7 +34,7 @@ class ImageInput:
     @classmethod
     def of(cls, name: str, type: TensorType, preprocessing: Preprocessing) -> ImageInput:
         """Raises `InputError` unless images can serve for it."""
-        shape = type.shape[-3:]
+        shape = type.max_sizes[-3:]
         is_real = type.real.is_float
         if (
             type.rank not in (3, 4)
@@ -46,8 +46,7 @@ class ImageInput:
                 "channels before or after the height and width. Give a .npy or .npz file"
             )
         is_last = shape[0] not in _MODES or (shape[2] == 3 and shape[0] != 3)
-        largest = type.max_sizes[-3:]
-        channels, sides = (largest[2], largest[:2]) if is_last else (largest[0], largest[1:])
+        channels, sides = (shape[2], shape[:2]) if is_last else (shape[0], shape[1:])
         height, width = preprocessing.size or sides
         batch = least_shape(type)[0]
         own = (height, width, channels) if is_last else (channels, height, width)
@@ -92,12 +91,15 @@ class ImageInput:
 def _decoded(path: Path, mode: str) -> Image.Image:
     """Upright, with 8 bits a channel."""
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+        with path.open("rb") as stream:
+            image: Image.Image = Image.open(stream)
+            image.load()
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
             image = Image.fromarray(np.rint(np.asarray(image) * (_WHITE / _WHITE_16_BITS)).astype(np.uint8))
-        return (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-    except Image.UnidentifiedImageError as error:
+        image = image.convert("RGBA") if image.mode == "P" else image
+        return image if image.mode == mode else image.convert(mode)  # which would copy
+    except UnidentifiedImageError as error:
         raise InputError(f"{path} is not an image that Pillow reads") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -38,6 +38,7 @@ _HEADER = struct.Struct("<I4s4sIQQQ4sIQ16s")
 HEADER_SIZE = _HEADER.size
 _CHECKSUM = slice(HEADER_SIZE - 16, HEADER_SIZE)
 _SEAL = b"LOWT"
+_EXTENSION, _EXTENSION_SIZE = b"eh00", 32
 
 
 def blob_size(blob: Blob) -> int:
@@ -71,7 +72,7 @@ def pack(flatbuffer: bytearray, blobs: Sequence[Blob]) -> memoryview:
     start = align(flatbuffer_size, ALIGNMENT)
     file = allocate(start + segments_size)
     root = int.from_bytes(flatbuffer[:4], "little") + HEADER_SIZE - 8
-    extension = (b"eh00", 32, flatbuffer_size, start, segments_size)
+    extension = (_EXTENSION, _EXTENSION_SIZE, flatbuffer_size, start, segments_size)
     _HEADER.pack_into(file, 0, root, IDENTIFIER, *extension, _SEAL, FORMAT_VERSION, len(file), b"")
     file[HEADER_SIZE:flatbuffer_size] = flatbuffer[8:]
     for offset, blob in zip(offsets, blobs, strict=True):
@@ -96,9 +97,33 @@ def stated_checksum(file: memoryview) -> str:
     return file[_CHECKSUM].hex()
 
 
+def _header(head: bytes | memoryview) -> _Header:
+    return _Header(*_HEADER.unpack(bytes(head[:HEADER_SIZE]).ljust(HEADER_SIZE, b"\0")))
+
+
+def is_program(head: bytes | memoryview) -> bool:
+    """From a file's first `HEADER_SIZE` bytes."""
+    return _header(head).identifier == IDENTIFIER
+
+
+def is_foreign(head: bytes | memoryview) -> bool:
+    """Whether it is a program without Lowtide's seal."""
+    return is_program(head) and len(head) >= HEADER_SIZE and _header(head).seal != _SEAL
+
+
+def unpack_foreign(file: memoryview) -> tuple[memoryview, memoryview]:
+    """As `unpack` does. ExecuTorch leaves out the extended header where there is no segment."""
+    header = _header(file)
+    if header.extension != _EXTENSION:
+        return file, file[:0]
+    if len(file) < header.flatbuffer_size:
+        raise FormatError(f"the file is truncated: it has {len(file):,} bytes, which is not even its program")
+    return file[: header.flatbuffer_size], file[header.segments_start or len(file) :]
+
+
 def check_header(head: bytes | memoryview, file_size: int) -> _Header:
     """Refuse, from its first `HEADER_SIZE` bytes, a file that is not a whole one of Lowtide's."""
-    header = _Header(*_HEADER.unpack(bytes(head[:HEADER_SIZE]).ljust(HEADER_SIZE, b"\0")))
+    header = _header(head)
     if header.identifier != IDENTIFIER and file_size >= 8:
         if header.identifier.startswith(b"ET") and header.identifier[2:].isdigit():
             found = header.identifier.decode()
@@ -109,8 +134,8 @@ def check_header(head: bytes | memoryview, file_size: int) -> _Header:
         raise FormatError(f"the file is truncated: it has only {file_size} bytes")
     if header.seal != _SEAL:
         raise FormatError(
-            "the file is a .pte that Lowtide did not write, or its header is damaged: "
-            "run it with ExecuTorch, or compile the model with Lowtide"
+            "the file is a .pte that Lowtide did not write, or its header is damaged: compile the model with Lowtide. "
+            "Only the commands inspect, run, bench and verify take ExecuTorch's own files"
         )
     if not 1 <= header.version <= FORMAT_VERSION:
         raise FormatError(
@@ -133,6 +158,7 @@ def unpack(file: memoryview) -> tuple[memoryview, memoryview]:
     """The flatbuffer, and the part that holds the segments."""
     header = check_header(file, len(file))
     in_order = header.flatbuffer_size <= header.segments_start == len(file) - header.segments_size
-    if not in_order or header.segments_start % ALIGNMENT or (header.extension, header.extension_size) != (b"eh00", 32):
+    is_extended = (header.extension, header.extension_size) == (_EXTENSION, _EXTENSION_SIZE)
+    if not (in_order and is_extended) or header.segments_start % ALIGNMENT:
         raise FormatError("the file is damaged: its header does not describe it")
     return file[: header.flatbuffer_size], file[header.segments_start :]

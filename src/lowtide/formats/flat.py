@@ -38,6 +38,7 @@ class Union:
 class Table:
     """Fields in the order of their slots. Each is a number type, `str`, a `Vector`, a `Table` or a `Union`.
 
+    `memoryview` stands for a vector of bytes that is read without a copy, and never written.
     None holds the slot of a field that Lowtide neither writes nor reads. A record may leave out any field; a number
     then reads as zero, a vector or string as empty, and anything else as None.
     """
@@ -53,7 +54,7 @@ class Table:
 
 
 def _is_number(kind: Any) -> bool:
-    return isinstance(kind, type) and kind is not str
+    return isinstance(kind, type) and kind not in (str, memoryview)
 
 
 def write(table: Table, record: Record, identifier: bytes | None) -> bytearray:
@@ -153,6 +154,10 @@ class _Reader:
         if isinstance(kind, Table):
             return self.table(kind, start)
         count = self.number(_U32, start)
+        if kind is memoryview:
+            if len(view := self.data[start + 4 : start + 4 + count]) < count:
+                raise ValueError("a vector runs past the end")
+            return view
         if kind is str:
             self.spend(count)
             return struct.unpack_from(f"{count}s", self.data, start + 4)[0].decode()

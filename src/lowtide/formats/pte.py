@@ -13,7 +13,7 @@ import numpy as np
 from lowtide.errors import FormatError
 from lowtide.formats import container, flat
 from lowtide.formats.container import Blob
-from lowtide.formats.pte_schema import IN_SEGMENT, PROGRAM, SCALAR_TYPES
+from lowtide.formats.pte_schema import DTYPES, IN_SEGMENT, PROGRAM, SCALAR_TYPES
 from lowtide.formats.segments import lay_out
 from lowtide.ir.limits import MAX_RANK
 from lowtide.ir.pieces import Tail
@@ -29,7 +29,6 @@ COPY = "aten::copy_"
 SET_SIZES = "aten::empty.out"  # gives a dynamic tensor its sizes, and leaves its cells alone
 
 _WORK_ARENA, _STATE_ARENA = 1, 2  # as ExecuTorch numbers them, which shares the second among methods
-_DTYPES = {code: dtype for dtype, code in SCALAR_TYPES.items()}
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 
 
@@ -131,8 +130,8 @@ class StoredProgram:
         return [call for call in self.calls if isinstance(call, DelegateCall)]
 
     def tensor(self, index: int) -> TensorValue:
-        value = _item(self.values, index)
-        _require(isinstance(value, TensorValue), "a value that should be a tensor is not")
+        value = item_at(self.values, index)
+        require(isinstance(value, TensorValue), "a value that should be a tensor is not")
         assert isinstance(value, TensorValue)
         return value
 
@@ -205,7 +204,7 @@ def _value_record(value: Value, constants: Iterator[int]) -> tuple[str, flat.Rec
         return value.kind, {"items": value.items}
     if not isinstance(value, TensorValue):
         return _SCALARS[type(value)], {"value": value}
-    _check_sizes(value.sizes)
+    check_sizes(value.sizes)
     record = {"scalar_type": SCALAR_TYPES[value.dtype], "sizes": value.sizes, "dim_order": range(len(value.sizes))}
     if value.data is not None:
         record["constant"] = next(constants)
@@ -221,7 +220,7 @@ def _value_record(value: Value, constants: Iterator[int]) -> tuple[str, flat.Rec
     return "Tensor", record
 
 
-def _check_sizes(sizes: tuple[int, ...]) -> None:
+def check_sizes(sizes: tuple[int, ...]) -> None:
     if len(sizes) > MAX_RANK or not all(0 <= size <= MAX_AXIS for size in sizes):
         raise FormatError(f"a tensor has shape {sizes!s:.200}; the limits are {MAX_RANK} axes of {MAX_AXIS:,} cells")
 
@@ -231,18 +230,18 @@ def _check_arena(size: int) -> None:
         raise FormatError(f"the program's tensors need {size:,} bytes; the limit is {MAX_ARENA_BYTES >> 30} GiB")
 
 
-def _require(condition: object, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise FormatError(f"the file is damaged: {problem}")
 
 
-def _item(items: Sequence[T], index: int) -> T:
-    _require(0 <= index < len(items), f"index {index} points at nothing")
+def item_at(items: Sequence[T], index: int) -> T:
+    require(0 <= index < len(items), f"index {index} points at nothing")
     return items[index]
 
 
 def _part(data: memoryview, offset: int, size: int) -> memoryview:
-    _require(offset + size <= len(data) and offset % container.ALIGNMENT == 0, "a segment or constant is out of place")
+    require(offset + size <= len(data) and offset % container.ALIGNMENT == 0, "a segment or constant is out of place")
     return data[offset : offset + size]
 
 
@@ -250,13 +249,13 @@ def read_methods(file: memoryview) -> dict[str, StoredProgram]:
     """The methods by name, with every index, offset and size checked. Their data are views of `file`."""
     flatbuffer, rest = container.unpack(file)
     record = flat.read(PROGRAM, flatbuffer)
-    _require(record["version"] == 0 and record["constants"], "it has no table of constants, or the wrong version")
+    require(record["version"] == 0 and record["constants"], "it has no table of constants, or the wrong version")
     segments = [_part(rest, segment["offset"], segment["size"]) for segment in record["segments"]]
-    constants = (_item(segments, record["constants"]["segment"]), record["constants"]["offsets"])
-    named = {entry["key"]: _item(segments, entry["segment"]) for entry in record["named_data"]}
+    constants = (item_at(segments, record["constants"]["segment"]), record["constants"]["offsets"])
+    named = {entry["key"]: item_at(segments, entry["segment"]) for entry in record["named_data"]}
     methods = {}
     for plan in record["plans"]:
-        _require(len(plan["chains"]) == 1 and len(plan["arenas"]) in (2, 3), "a method has other chains or arenas")
+        require(len(plan["chains"]) == 1 and len(plan["arenas"]) in (2, 3), "a method has other chains or arenas")
         arenas = {_WORK_ARENA: 0, _STATE_ARENA: 0} | dict(enumerate(plan["arenas"]))
         for size in arenas.values():
             _check_arena(size)
@@ -268,7 +267,7 @@ def read_methods(file: memoryview) -> dict[str, StoredProgram]:
             values, inputs, outputs, calls, arenas[_WORK_ARENA], named, name, arenas[_STATE_ARENA]
         )
         _check_references(methods[name])
-    _require(0 < len(methods) == len(record["plans"]), "it has no method, or two of one name")
+    require(0 < len(methods) == len(record["plans"]), "it has no method, or two of one name")
     return methods
 
 
@@ -277,57 +276,70 @@ def read_program(file: memoryview, method: str | None = None) -> StoredProgram:
     return methods[choose_method(methods, method)]
 
 
+def plain_value(kind: Any, record: flat.Record) -> Value:
+    return List(kind, record["items"]) if "items" in record else record.get("value")
+
+
+def kernel_call(plan: flat.Record, call: flat.Record) -> KernelCall:
+    operator = item_at(plan["operators"], call["index"])
+    return KernelCall(".".join(filter(None, [operator["name"], operator["overload"]])), call["args"])
+
+
 def _read_value(entry: Any, arenas: Mapping[int, int], constants: memoryview, offsets: Sequence[int]) -> Value:
-    _require(entry, "a value is empty")
+    require(entry, "a value is empty")
     kind, record = entry
     if kind != "Tensor":
-        return List(kind, record["items"]) if "items" in record else record.get("value")
+        return plain_value(kind, record)
     sizes = record["sizes"]
-    _check_sizes(sizes)
-    _require(record["scalar_type"] in _DTYPES and record["dynamic"] in (0, 1), "a tensor has an unknown type")
-    _require(record["dim_order"] == tuple(range(len(sizes))), "a tensor is not row-major")
-    dtype = _DTYPES[record["scalar_type"]]
+    check_sizes(sizes)
+    require(record["scalar_type"] in DTYPES and record["dynamic"] in (0, 1), "a tensor has an unknown type")
+    require(record["dim_order"] == tuple(range(len(sizes))), "a tensor is not row-major")
+    dtype = DTYPES[record["scalar_type"]]
     nbytes = math.prod(sizes) * dtype.itemsize
     _check_arena(math.prod(max(size, 1) for size in sizes))
     data, allocation, state = None, record["allocation"], record["extra"]["name"] if record["extra"] else ""
     if record["constant"]:
-        data = np.frombuffer(_part(constants, _item(offsets, record["constant"]), nbytes), dtype).reshape(sizes)
+        data = np.frombuffer(_part(constants, item_at(offsets, record["constant"]), nbytes), dtype).reshape(sizes)
         if not state:
             return TensorValue(dtype, sizes, data=data)
     arena = _STATE_ARENA if state else _WORK_ARENA
-    _require(allocation and allocation["arena"] == arena, "a tensor has no place")
+    require(allocation and allocation["arena"] == arena, "a tensor has no place")
     offset = allocation["offset_high"] << 32 | allocation["offset_low"]
-    _require(offset + nbytes <= arenas[arena] and offset % 16 == 0, "a tensor lies outside the arena")
+    require(offset + nbytes <= arenas[arena] and offset % 16 == 0, "a tensor lies outside the arena")
     return TensorValue(dtype, sizes, bool(record["dynamic"]), offset, data, state)
 
 
 def _read_call(entry: Any, position: int, plan: flat.Record, segments: Sequence[memoryview]) -> Call:
-    _require(entry, "an instruction is empty")
+    require(entry, "an instruction is empty")
     kind, call = entry
     if kind == "Jump":
-        _require(position < call["destination"] <= len(plan["chains"][0]["instructions"]), "a jump leads nowhere")
+        require(position < call["destination"] <= len(plan["chains"][0]["instructions"]), "a jump leads nowhere")
         return Jump((call["condition"],), call["destination"] - position - 1)
     if kind == "KernelCall":
-        operator = _item(plan["operators"], call["index"])
-        return KernelCall(".".join(filter(None, [operator["name"], operator["overload"]])), call["args"])
-    delegate = _item(plan["delegates"], call["index"])
-    _require(delegate["payload"] and delegate["payload"]["location"] == IN_SEGMENT, "a delegate has no payload")
+        return kernel_call(plan, call)
+    require(kind == "DelegateCall", "it has an instruction that Lowtide does not write")
+    delegate = item_at(plan["delegates"], call["index"])
+    require(delegate["payload"] and delegate["payload"]["location"] == IN_SEGMENT, "a delegate has no payload")
     specs = {spec["key"]: bytes(spec["value"]) for spec in delegate["specs"]}
-    return DelegateCall(delegate["backend"], _item(segments, delegate["payload"]["segment"]), specs, call["args"])
+    return DelegateCall(delegate["backend"], item_at(segments, delegate["payload"]["segment"]), specs, call["args"])
 
 
 def _check_references(program: StoredProgram) -> None:
     ends = (value.offset + value.nbytes for value in program.values if isinstance(value, TensorValue))
-    _require(program.arena_bytes <= max(ends, default=0) + 4096, "its arena is larger than its tensors need")
+    require(program.arena_bytes <= max(ends, default=0) + 4096, "its arena is larger than its tensors need")
     for index in (*program.inputs, *program.outputs):
-        _require(program.tensor(index).data is None, "an input or output is a constant")
+        require(program.tensor(index).data is None, "an input or output is a constant")
+    check_indices(program)
+    for call in program.delegates:
+        for index in call.args:
+            program.tensor(index)
+
+
+def check_indices(program: StoredProgram) -> None:
     for value in program.values:
         for index in value.references if isinstance(value, List) else ():
             wanted = int if isinstance(value, List) and value.kind == "IntList" else TensorValue
-            _require(type(_item(program.values, index)) is wanted, "a list holds a value of the wrong kind")
+            require(type(item_at(program.values, index)) is wanted, "a list holds a value of the wrong kind")
     for call in program.calls:
         for index in call.args:
-            if isinstance(call, DelegateCall):
-                program.tensor(index)
-            else:
-                _item(program.values, index)
+            item_at(program.values, index)

@@ -17,6 +17,7 @@ SCALAR_TYPES: dict[np.dtype, int] = {
     np.dtype(np.bool_): 11,
     np.dtype(ml_dtypes.bfloat16): 15,
 }
+DTYPES = {code: dtype for dtype, code in SCALAR_TYPES.items()}
 IN_SEGMENT = 1
 
 _TENSOR = Table(
@@ -29,7 +30,7 @@ _TENSOR = Table(
     allocation=Table(arena=U32, offset_low=U32, offset_high=U32),
     layout=None,
     dynamic=I8,
-    extra=Table(mutable_segment=None, name=str),
+    extra=Table(mutable_segment=None, name=str, is_external=BOOL),
 )
 _VALUE = Union(
     Null=Table(),
@@ -46,10 +47,11 @@ _VALUE = Union(
 )
 _CALL = Table(index=I32, args=Vector(I32))
 _JUMP = Table(condition=I32, destination=I32)
+_INSTRUCTION = Union(KernelCall=_CALL, DelegateCall=_CALL, Move=Table(), Jump=_JUMP, Free=Table())
 _CHAIN = Table(
     inputs=Vector(I32),
     outputs=Vector(I32),
-    instructions=Vector(Table(call=Union(KernelCall=_CALL, DelegateCall=_CALL, MoveCall=None, Jump=_JUMP))),
+    instructions=Vector(Table(call=_INSTRUCTION)),
 )
 _DELEGATE = Table(
     backend=str,
@@ -71,8 +73,8 @@ _OFFSETS = Table(segment=U32, offsets=Vector(U64))
 PROGRAM = Table(
     version=U32,
     plans=Vector(_PLAN),
-    constant_buffer=Vector(Table()),
-    inline_payloads=Vector(Table()),
+    constant_buffer=Vector(Table(data=memoryview)),
+    inline_payloads=Vector(Table(data=memoryview)),
     segments=Vector(Table(offset=U64, size=U64)),
     constants=_OFFSETS,
     mutable_segments=Vector(_OFFSETS),

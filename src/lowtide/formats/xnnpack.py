@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowtide.formats import container, flat
-from lowtide.formats.flat import F32, I16, I32, U32, U64, Table, Union, Vector
+from lowtide.formats.flat import F32, I16, I32, U8, U32, U64, Table, Union, Vector
 from lowtide.formats.pte import SLACK
 from lowtide.ir.memory import align
 
@@ -111,8 +111,19 @@ GRAPH = Table(
     constants=Vector(Table(offset=U64, size=U64, key=str)),
 )
 
+_OUTLINE = Table(version=None, nodes=Vector(Table()), values=Vector(Table(kind=U8)))  # a union starts with its tag
+_QUANTIZED = 2
+_MAGIC = b"XH00"
 _NAMED = 2**64 - 1  # the offset of a constant that is not in the payload
 _HEADER = struct.Struct("<4x4sHIIIQ2x")  # magic, its length, then the flatbuffer's and the constants' offset and size
+
+
+def survey_payload(payload: memoryview) -> tuple[int, bool]:
+    """How many nodes any writer's payload has, and whether it has a quantized tensor."""
+    if len(payload) >= _HEADER.size and (header := _HEADER.unpack_from(payload))[0] == _MAGIC:
+        payload = payload[header[2] : header[2] + header[3]]
+    graph = flat.read(_OUTLINE, payload)
+    return len(graph["nodes"]), any(entry["kind"] == _QUANTIZED for entry in graph["values"])
 
 
 def write_payload(graph: flat.Record, constants: Mapping[str, np.ndarray], inline: bool) -> bytearray:
@@ -127,7 +138,7 @@ def write_payload(graph: flat.Record, constants: Mapping[str, np.ndarray], inlin
     body = flat.write(GRAPH, {"version": "0", "constants": [{}, *entries], **graph}, b"XN01")
     start = align(_HEADER.size + len(body), container.ALIGNMENT)
     payload = bytearray(start + held_size + SLACK)
-    _HEADER.pack_into(payload, 0, b"XH00", _HEADER.size - 2, _HEADER.size, len(body), start, held_size)
+    _HEADER.pack_into(payload, 0, _MAGIC, _HEADER.size - 2, _HEADER.size, len(body), start, held_size)
     payload[_HEADER.size : _HEADER.size + len(body)] = body
     for offset, array in zip(offsets, held, strict=True):
         np.ndarray(array.shape, array.dtype, payload, start + offset)[...] = array

@@ -39,7 +39,7 @@ class Manifest:
         return Report(_unpack(self.packed_report))
 
 
-def _pack(value: Any) -> bytes:
+def packed(value: Any) -> bytes:
     return zlib.compress(json.dumps(value, separators=(",", ":")).encode())
 
 
@@ -62,7 +62,7 @@ def write_manifest(
     tensors = encode_graph(Graph(graph.inputs[: len(signature.input_names)], outputs))
     state = {"state": [[tensor.name, tensor.is_written] for tensor in signature.state]} if signature.state else {}
     images = {"preprocessing": asdict(preprocessing)} if preprocessing else {}
-    parts: list[Blob] = [tensors, _pack(signature.to_json() | state | images), _pack(report)]
+    parts: list[Blob] = [tensors, packed(signature.to_json() | state | images), packed(report)]
     initial = {_INITIAL.format(it.name): it.initial for it in signature.state if not is_zero(it.initial)}
     return dict(zip(_keys(method), parts, strict=True)) | initial
 

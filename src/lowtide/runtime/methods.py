@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -79,7 +78,7 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
                 methods[name] = Method(manifest, partial(open_sections, delegate))
             else:
                 methods[name] = Method(manifest, delegate.open, backend.checks_inputs)
-                holds_no_copy = source is None or isinstance(source, str | os.PathLike)
+                holds_no_copy = not isinstance(source, bytearray | memoryview)
                 methods[name].cpu_call = delegate if delegate.backend == CPU_BACKEND and holds_no_copy else None
         else:
             methods[name] = Method(manifest, partial(open_steps, program, threads))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +18,10 @@ from lowtide.report import Report
 from lowtide.report.methods import MethodsReport
 from lowtide.runtime.delegate import Runner
 from lowtide.runtime.inputs import checked_inputs
-from lowtide.runtime.methods import Method, read_methods
+from lowtide.runtime.loaded import LoadedFile
+from lowtide.runtime.methods import Method
 from lowtide.runtime.preprocessing import Preprocessing
-from lowtide.runtime.reading import Source, read_file
+from lowtide.runtime.reading import Source, read_file, read_foreign_file, without_pipe
 
 
 class Model:
@@ -28,14 +31,22 @@ class Model:
         self,
         file: memoryview,
         threads: int | None = None,
-        source: Source | None = None,  # where the file can be read again, until the model is ready to run
+        source: Source | None = None,  # where the file can be read again; it must not be a pipe
     ) -> None:
         if threads is not None and (type(threads) is not int or threads < 1):
             raise LowtideError(f"threads must be a positive integer or None, not {threads!r}")
-        self._methods, self._state = read_methods(file, threads, source)
+        self._file = LoadedFile(file, threads, source)
+        self._state = self._file.state
         self._name: str | None = None  # of the one method that this stands for
         self._shortcut: Runner | None = None  # a runner that checks inputs itself, once it has run one call
         self._returns_tensor = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_shortcut": None}
+
+    @property
+    def _methods(self) -> dict[str, Method]:
+        return self._file.methods
 
     @property
     def _method(self) -> Method:
@@ -46,7 +57,7 @@ class Model:
         """For each method, a model that calls it. They all have this model's state."""
         models = {name: copy.copy(self) for name in self._methods}
         for name, model in models.items():
-            model._name, model._shortcut = name, None
+            model._name = name
         return models
 
     @property
@@ -62,6 +73,11 @@ class Model:
     def preprocessing(self) -> Preprocessing | None:
         """How an image becomes the input, if that was known at compile time."""
         return self._method.manifest.preprocessing
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether ExecuTorch wrote the file. It then does not say which axes of a dynamic tensor may be smaller."""
+        return self._file.is_foreign
 
     @property
     def report(self) -> Report:
@@ -120,20 +136,45 @@ def chosen(model: Model, method: str | None) -> Model:
 
 
 def read_report(source: Source, method: str | None = None) -> Report:
-    """A file's report. Nothing is generated or run, so no vendor's package is needed."""
-    model = Model(read_file(source, keeps_graphs=False), source=source)
-    return (model if method is None else chosen(model, method)).report
+    """Of Lowtide's file or ExecuTorch's. Nothing is generated or run, so no vendor's package is needed."""
+    with _naming_file(source):
+        model = _unopened(source, None, takes_foreign=True)
+        return (model if method is None else chosen(model, method)).report
 
 
 @delaying_fork()
 def load(source: Source, threads: int | None = None) -> Model:
     """Open a `.pte` file that Lowtide wrote, given its path or its bytes. By default it uses every core it may."""
+    with _naming_file(source):
+        return _opened(_unopened(source, threads, takes_foreign=False))
+
+
+@delaying_fork()
+def load_method(source: Source, method: str | None, threads: int | None = None) -> Model:
+    """One method, of Lowtide's file or ExecuTorch's. The others are not made ready."""
+    with _naming_file(source):
+        return _opened(chosen(_unopened(source, threads, takes_foreign=True), method))
+
+
+def _unopened(source: Source, threads: int | None, takes_foreign: bool) -> Model:
+    source = without_pipe(source)
+    if takes_foreign and (file := read_foreign_file(source)):
+        return Model(file, threads)
+    return Model(read_file(source, keeps_graphs=False), threads, source)
+
+
+def _opened(model: Model) -> Model:
+    """Now, so that the first call is as quick as the others."""
+    for name in [model._name] if model._name else model._methods:
+        model._methods[name].open()
+    return model
+
+
+@contextmanager
+def _naming_file(source: Source) -> Iterator[None]:
     try:
-        model = Model(read_file(source, keeps_graphs=False), threads, source=source)
-        for method in model._methods.values():
-            method.open()  # now, so that the first call is as quick as the others
+        yield
     except FormatError as error:
         if isinstance(source, str | os.PathLike):
             raise FormatError(f"{source}: {error}") from error
         raise
-    return model

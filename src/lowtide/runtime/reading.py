@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import stat
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,40 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 _CHUNK = 1 << 18  # bytes, which stay in a core's cache while they are hashed
 
 
+def without_pipe(source: Source) -> Source:
+    """A pipe can be read only once and has no size, so its bytes take its place."""
+    if not isinstance(source, str | os.PathLike):
+        return source
+    with _opened(source) as stream:
+        if stat.S_ISREG(os.fstat(stream.fileno()).st_mode):
+            return source
+        head = stream.read(container.HEADER_SIZE)
+        return head + stream.read() if container.is_program(head) else head  # a device may have no end
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[BufferedReader]:
+    try:
+        with Path(path).open("rb") as stream:
+            yield stream
+    except OSError as error:
+        raise LowtideError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_foreign_file(source: Source) -> memoryview | None:
+    """A copy, if the file is a program that Lowtide did not write. The source must not be a pipe."""
+    if isinstance(source, str | os.PathLike):
+        with _opened(source) as stream:
+            source = stream.read() if container.is_foreign(stream.peek(container.HEADER_SIZE)) else b""
+    return memoryview(bytes(source)) if container.is_foreign(memoryview(source)) else None
+
+
 def read_file(source: Source, *, keeps_graphs: bool = True) -> memoryview:
     """A verified copy, so that nothing that happens to the source later can matter.
 
     Without `keeps_graphs`, the copy may have zeros for the payloads of a cpu program, which then take no memory.
     """
+    source = without_pipe(source)
     if isinstance(source, bytes | bytearray | memoryview):
         file = container.allocate(len(source))
         file[:] = source
@@ -30,17 +61,14 @@ def read_file(source: Source, *, keeps_graphs: bool = True) -> memoryview:
     elif not isinstance(source, str | os.PathLike):
         raise LowtideError(f"expected the path or the bytes of a .pte file, and got a {type(source).__name__}")
     else:
-        try:
-            with Path(source).open("rb") as stream:
-                size = os.fstat(stream.fileno()).st_size
-                header = container.check_header(stream.peek(container.HEADER_SIZE), size)
-                file = container.allocate(size)
-                start = min(max(header.segments_start, container.HEADER_SIZE), size)
-                stream.readinto(file[:start])
-                skipped = (not keeps_graphs and _graphs(file)) or range(start, start)
-                container.verify(file, _read_rest(stream, file, start, skipped))
-        except OSError as error:
-            raise LowtideError(f"cannot read {source}: {error.strerror}") from error
+        with _opened(source) as stream:
+            size = os.fstat(stream.fileno()).st_size
+            header = container.check_header(stream.peek(container.HEADER_SIZE), size)
+            file = container.allocate(size)
+            start = min(max(header.segments_start, container.HEADER_SIZE), size)
+            stream.readinto(file[:start])
+            skipped = (not keeps_graphs and _graphs(file)) or range(start, start)
+            container.verify(file, _read_rest(stream, file, start, skipped))
     return file.toreadonly()
 
 

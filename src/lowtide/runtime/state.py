@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import copy
+import math
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class _Turns:
     lock: threading.Lock = field(default_factory=threading.Lock)
     last_caller: weakref.ref[State] | None = None
 
+    def __reduce__(self) -> tuple[type[_Turns], tuple[()]]:
+        return _Turns, ()
+
 
 class State:
     """A runner takes these arrays after its inputs, and gives the next ones after its outputs, maybe in their place.
@@ -63,11 +67,28 @@ class State:
     @delaying_fork()
     def clone(self) -> State:
         with self._turns.lock:
-            other = copy.copy(self)
+            other = State(self._initial, self._lends_memory)
+            other._arrays, other._is_whole = self._arrays, self._is_whole
             other._take_copies()
-        if not self._lends_memory:
-            other._turns = _Turns()
+        if self._lends_memory:
+            other._turns = self._turns
         return other
+
+    def __deepcopy__(self, memo: object) -> State:
+        return self.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Initial zeros stay a single value."""
+        initial = {name: (it if any(it.strides) else it.flat[:1], it.shape) for name, it in self._initial.items()}
+        return vars(self.clone()) | {"_initial": initial}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self._initial = {
+            name: values.reshape(shape) if values.size == math.prod(shape) else np.broadcast_to(values, shape)
+            for name, (values, shape) in fields["_initial"].items()
+        }
+        self._take_copies()
 
     def _take_copies(self) -> None:
         self._arrays = {name: _own_copy(array) for name, array in self._arrays.items()}

@@ -67,7 +67,7 @@ def _bindings(threads: int | None) -> ModuleType:
     return bindings
 
 
-def _as_tensor(array: np.ndarray) -> Any:
+def as_tensor(array: np.ndarray) -> Any:
     import torch
 
     # The runtime reads an axis order from the strides, which NumPy leaves arbitrary on an axis of size 1.
@@ -95,6 +95,8 @@ def _state_array(method: Any, name: str, like: np.ndarray) -> np.ndarray:
 class StockProgram:
     """A file's methods. They are loaded anew after a failure, and in a forked child, whose pool is a new one."""
 
+    verification = "Minimal"
+
     def __init__(self, data: bytes, threads: int | None, state: Mapping[str, Sequence[StateTensor]]) -> None:
         self._data, self._state = data, state
         self._methods: dict[str, Any] = {}
@@ -109,7 +111,7 @@ class StockProgram:
 
     def _load(self) -> None:
         self._methods, self._arrays = {}, {}
-        verification = self._bindings.Verification.Minimal
+        verification = getattr(self._bindings.Verification, self.verification)
         program = self._bindings._load_program_from_buffer(self._data, program_verification=verification)
         methods = {name: program.load_method(name) for name in self._state}
         for name, state in self._state.items():
@@ -120,15 +122,18 @@ class StockProgram:
                     self._arrays[tensor.name] = _state_array(methods[name], tensor.name, tensor.initial)
         self._methods, self._process = methods, os.getpid()
 
+    def _arguments(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        return list(map(as_tensor, arrays))
+
     def _execute(self, name: str, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         state = self._state[name]
         count = len(arrays) - len(state)
         for tensor, array in zip(state, arrays[count:], strict=True):
             if array is not self._arrays[tensor.name]:
                 self._arrays[tensor.name][...] = array
-        results = self._methods[name]([_as_tensor(array) for array in arrays[:count]], clone_outputs=False)
+        results = self._methods[name](self._arguments(arrays[:count]), clone_outputs=False)
         # Torch would copy with its own threads, which a forked child waits on for ever.
-        outputs = [as_array(result).copy() for result in results]
+        outputs = [as_array(result).copy() for result in results if hasattr(result, "shape")]
         return outputs + [self._arrays[tensor.name] for tensor in state if tensor.is_written]
 
     def _retry(self, execute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:

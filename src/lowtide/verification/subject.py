@@ -16,11 +16,12 @@ from lowtide.ir.signature import STATE_PREFIX, Signature
 from lowtide.program import Program
 from lowtide.quantize import Accuracy, Quantization
 from lowtide.quantize.heads import head_of
+from lowtide.quantize.layer_errors import LayerError
 from lowtide.quantize.streams import Stream
 from lowtide.targets import FLOAT_PRECISIONS, get_target
 from lowtide.targets.placement import place
 from lowtide.verification.boundary import Boundary, boundary_between
-from lowtide.verification.layers import LayerError, layer_errors
+from lowtide.verification.layers import layer_errors
 from lowtide.verification.original import Original
 
 
