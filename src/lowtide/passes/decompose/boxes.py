@@ -8,9 +8,9 @@ from functools import reduce
 import numpy as np
 
 from lowtide.ir import Node, build, ops
+from lowtide.ir.build import add, div, mul, sub
 from lowtide.ir.dims import Dim
 from lowtide.ir.types import FLOAT32, INT32
-from lowtide.passes.decompose.arithmetic import add, div, mul, sub
 
 
 def roi_align_by_lookups(node: Node) -> Node | None:
