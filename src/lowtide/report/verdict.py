@@ -63,7 +63,7 @@ def accuracy(data: Data) -> Finding:
         if snr < 0:  # random inputs read several decibels lower than real ones
             return Finding(Grade.BAD, "poor accuracy on random inputs", figure, why, advice)
         return Finding(Grade.DOUBTFUL, "accuracy only estimated", figure, why, advice)
-    advice = "Compile with repairs and a higher `--min-snr`, with `--keep-float` for these layers, or with more bits."
+    advice = "Allow repairs and raise `--min-snr`, name these layers in `--keep-float`, or choose a wider precision."
     if snr < MIN_SNR:
         return Finding(Grade.BAD, f"ruined accuracy ({figure})", figure, why, advice)
     if snr < _GOOD_SNR:

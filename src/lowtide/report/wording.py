@@ -37,8 +37,9 @@ def origin(entry: Data) -> str:
 
 
 def layer_name(layer: Data) -> str:
-    is_inserted = not layer["operator"] and layer["op"] != "input"
-    return layer["module"] or layer["label"] or "inserted " * is_inserted + layer["op"]
+    if layer["op"] == "input":
+        return f"input {layer['label']}".rstrip()
+    return layer["module"] or layer["label"] or (layer["op"] if layer["operator"] else f"inserted {layer['op']}")
 
 
 def number_set(numbers: Iterable[str]) -> str:
