@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from lowtide.runtime.arm import driver
 
 HERE = Path(__file__).resolve().parent
+TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
 
 
 class Board(NamedTuple):
@@ -31,6 +33,8 @@ def run_firmware(
     folder: Path, files: Sequence[Path | str], cpu: str, float_abi: str = "hard", pass_fds: Sequence[int] = ()
 ) -> str:
     """Links C sources and objects, runs them in `folder`, and returns what they print."""
+    if not all(map(shutil.which, TOOLS)):
+        sys.exit("Firmware needs Debian's qemu-system-arm, gcc-arm-none-eabi and libnewlib-arm-none-eabi, or the like.")
     board, image = BOARDS[cpu], folder.resolve() / "firmware.elf"
     build = ["arm-none-eabi-gcc", f"-mcpu={cpu}", f"-mfloat-abi={float_abi}", "-O1", f"-I{HERE}", f"-I{folder}"]
     build += ["--specs=rdimon.specs", "-nostartfiles", f"-Wl,--defsym=BOOT={board.boot},--defsym=RAM={board.ram}"]

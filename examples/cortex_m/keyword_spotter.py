@@ -1,15 +1,16 @@
 """Trains a keyword spotter, exports it, and runs it as firmware on an emulated Corstone-300.
 
-    python examples/cortex_m/keyword_spotter.py build/keywords [cortex-m4]
+    python examples/cortex_m/keyword_spotter.py build/keywords [cortex-m4] [--target ethos-u55-128]
 
 The keywords are synthesized, so that nothing is downloaded: a buzz through two resonances that glide as a speaker's do.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
+import numpy as np
 import torch
-from emulator import HERE, run_firmware
+from emulator import BOARDS, HERE, run_firmware, run_with_npu
 from torch import nn
 
 import lowtide
@@ -62,19 +63,31 @@ def trained(examples: torch.Tensor, labels: torch.Tensor) -> nn.Module:
     return model.eval()
 
 
-def main(folder: Path, cpu: str = "cortex-m55") -> None:
+def main(folder: Path, cpu: str, target: str) -> None:
     torch.manual_seed(0)
     names, labels = list(WORDS), torch.arange(240) % len(WORDS)
     examples = torch.stack([features(spoken(names[label])) for label in labels])
-    calibration = [(example[None],) for example in examples[:32]]
-    program = lowtide.compile(trained(examples, labels), calibration[0], precision="int8", calibration=calibration)
+    calibration = [(example[None].clone(),) for example in examples[:32]]
+    exported = torch.export.export(trained(examples, labels), calibration[0])
+    # The command line can do the next two steps from these files.
+    folder.mkdir(parents=True, exist_ok=True)
+    torch.export.save(exported, folder / "model.pt2")
+    np.save(folder / "calibration.npy", examples[:32].numpy())
+
+    options = {"integer_only": True} if target == "cpu" else {}
+    program = lowtide.compile(exported, target=target, precision="int8", calibration=calibration, **options)
     code, _ = lowtide.export_c(program, "net", folder, cpu=cpu, log=print)
 
     said = ["why", "no", "yeah", "ow"]
     print("Saying:", *said)
     (folder / "features.bin").write_bytes(torch.stack([features(spoken(word)) for word in said]).numpy().tobytes())
-    print(run_firmware(folder, [HERE / "keyword_spotter.c", code], cpu), end="")
+    run = run_firmware if target == "cpu" else run_with_npu
+    print(run(folder, [HERE / "keyword_spotter.c", code], cpu), end="")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cpu", nargs="?", default="cortex-m55", choices=BOARDS)
+    parser.add_argument("--target", default="cpu", help="or an Ethos-U, which Lowtide's simulator stands in for")
+    main(**vars(parser.parse_args()))

@@ -19,8 +19,8 @@ from lowtide.ir import Graph
 from lowtide.micro.machine.cores import Core
 from lowtide.program import Program
 
-TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
 _EMULATOR = runpy.run_path(str(Path(__file__).parents[2] / "examples/cortex_m/emulator.py"))
+TOOLS = _EMULATOR["TOOLS"]
 
 _MAIN = r"""
 #include <malloc.h>
