@@ -19,10 +19,6 @@ from lowtide.targets.placement import Placement
 _HOST_RULES = (expand_foreign, conv3d_as_2d, roi_align_by_lookups)  # for what a Cortex-M has no stage for
 
 
-def _fast_bytes(payload: Payload) -> int:
-    return payload.estimates["sram_bytes"] if payload.specs["memory_mode"].lower().startswith(b"dedicated") else 0
-
-
 def outline_blobs(
     method: str, placement: Placement, signature: Signature, payloads: Mapping[Partition, Payload]
 ) -> dict[str, Blob]:
@@ -35,7 +31,7 @@ def outline_blobs(
             for node in part.members:
                 made[node] = node.with_inputs([made.get(source, source) for source in node.inputs])
             continue
-        arguments = placement.delegate_calls.index(part), _fast_bytes(payloads[part])
+        arguments = placement.delegate_calls.index(part), payloads[part].estimates["fast_scratch_bytes"]
         reads, results = [made.get(node, node) for node in part.reads], tuple(node.type.real for node in part.writes)
         for index, node in enumerate(part.writes):
             made[node] = Node(ops.Foreign(DELEGATE, arguments, results, index), reads, node.quant, node.origin)
