@@ -48,7 +48,7 @@ class GraphError(LowtideError):
 
 
 class LowtideWarning(UserWarning):
-    """A result is right, but was not reached in the way that the user may think."""
+    """The work goes on, but not in the way that the user may think."""
 
 
 @contextmanager

@@ -1,6 +1,10 @@
 """Folders of images, arrays of many samples, and the file that will ship."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -48,6 +52,16 @@ def test_from_a_folder_to_a_verified_file(command, tmp_path, model, flags):
     (tmp_path / "classes.txt").write_bytes("\ufeffbleu\r\nvert\r\nrouge\r\n\r\n".encode())
     lines = command("run", file, "photos", "--labels", tmp_path / "classes.txt").text.splitlines()
     assert [line.split()[1] for line in lines] == [*["bleu"] * 4, *["vert"] * 4, *["rouge"] * 3, "vert"]
+    (tmp_path / "classes.txt").write_text("\n")
+    assert "is empty" in command("run", file, "photos", "--labels", tmp_path / "classes.txt").text
+
+
+def test_names_that_the_locale_cannot_print_are_escaped(folder, tmp_path):
+    lowtide.compile(colour_classifier(), preprocessing=lowtide.Preprocessing(0, 1)).save(tmp_path / "model.pte")
+    shutil.copy(folder / "photos/red/0.png", tmp_path / "café.png")
+    arguments = [sys.executable, "-m", "lowtide", "run", "model.pte", "."]
+    printed = subprocess.check_output(arguments, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.startswith(rb"./caf\xe9.png: class 2")
 
 
 def test_verify_compiles_and_scores_a_folder(command):
@@ -93,6 +107,6 @@ def test_labels_in_a_calibration_file_are_named(command, tmp_path):
 
 def test_a_path_calibrates_from_python(folder):
     program = lowtide.compile(
-        colour_classifier(), precision="int8", calibration=folder / "photos", preprocessing=lowtide.Preprocessing(0, 1)
+        colour_classifier(), precision="int8", calibration=f"{folder}/photos", preprocessing=lowtide.Preprocessing(0, 1)
     )
     assert program.report.to_dict()["accuracy"]["snr_db"] > 30

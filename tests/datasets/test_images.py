@@ -58,12 +58,22 @@ def test_every_kind_of_file_gives_the_same_picture(tmp_path):
     np.testing.assert_array_equal(one_channel[0], grey)
 
 
-@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_a_photograph_is_turned_upright(tmp_path, orientation, turns):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    Image.fromarray(np.rot90(noise(12, 16), turns)).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(read(tmp_path / "a.png"), noise(12, 16))
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg"])
+def test_a_photograph_is_turned_upright(tmp_path, name):
+    exif, upright = Image.Exif(), noise(12, 16)
+    mirrored = upright[:, ::-1]
+    as_stored = {2: (mirrored, 0), 3: (upright, 2), 4: (mirrored, 2), 5: (mirrored, 1), 6: (upright, 1)}
+    for exif[0x0112], (pixels, turns) in (as_stored | {7: (mirrored, 3), 8: (upright, 3)}).items():
+        options = {"quality": 100, "subsampling": 0} if name == "a.jpg" else {}
+        Image.fromarray(np.rot90(pixels, turns)).save(tmp_path / name, exif=exif, **options)
+        np.testing.assert_allclose(read(tmp_path / name).astype(int), upright, atol=5 * bool(options))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_of_unknown_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.ones((4, 4), dtype)).save(tmp_path / "a.tiff")
+    with pytest.raises(InputError, match="which value is white"):
+        read(tmp_path / "a.tiff")
 
 
 def test_stray_and_damaged_files_are_passed_over(tmp_path):

@@ -1,6 +1,8 @@
 """Files that a release saved open, whole, and give the results that they gave then."""
 
+import contextlib
 import io
+import platform
 import zipfile
 from functools import cache
 from pathlib import Path
@@ -9,10 +11,12 @@ import numpy as np
 import pytest
 
 import lowtide
+from lowtide.errors import LowtideWarning
 from lowtide.ir.serialize import decode_graph, encode_graph
 from lowtide.ir.text import format_graph
 from lowtide.runtime.cpu.payloads import read_cpu_method
 
+CPU_INFO = Path("/proc/cpuinfo")
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("version_*.zip"))
 FILES = [path for archive in ARCHIVES for path in zipfile.Path(archive).iterdir() if path.suffix == ".pte"]
 
@@ -30,14 +34,17 @@ def cpu_graphs():
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_released_file_opens_and_runs(file):
-    model = lowtide.load(file.read_bytes())
+    saturates = file.stem == "openvino int8" and platform.machine() == "x86_64" and "vnni" not in CPU_INFO.read_text()
+    with pytest.warns(LowtideWarning, match="saturate") if saturates else contextlib.nullcontext():
+        model = lowtide.load(file.read_bytes())
     target, report = file.name.split()[0], model.report
     assert report.to_dict()["target"] == target and target in str(report) and target in report.to_html()
     inputs, expected = saved_call(file, model)
     is_rounded = report.to_dict()["precision"] != "float" or "float16" in str(model.outputs)
     for actual, wanted in zip(model.run(*inputs), expected, strict=True):
         # Another processor may round a value to the next step.
-        allowed = (2e-2 if is_rounded else 1e-5) * np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
+        share = 0.1 if saturates else 2e-2 if is_rounded else 1e-5
+        allowed = share * np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
         np.testing.assert_allclose(actual.astype(wanted.dtype), wanted, rtol=0, atol=allowed)
 
 

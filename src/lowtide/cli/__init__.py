@@ -1,5 +1,7 @@
 """The `lowtide` command. A command imports what it needs when it runs, so that `--help` is immediate."""
 
+import gc
+import io
 import logging
 import sys
 import warnings
@@ -9,6 +11,9 @@ import typer
 
 from lowtide.cli import bench, compile, conformance, export, inspect, run, targets, verify
 from lowtide.errors import LowtideError, LowtideWarning
+
+# Importing PyTorch makes a million objects that stay, and by default the collector visits them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None,
@@ -39,9 +44,14 @@ def main() -> None:
     warnings.simplefilter("once", LowtideWarning)
     warnings.formatwarning = lambda message, *where, **more: f"warning: {message}\n"
     logging.disable(logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name or a class's need not suit the locale
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="lowtide")
     except LowtideError as error:
         sys.exit(f"error: {error}")
     except MemoryError:
         sys.exit("error: out of memory: try a smaller batch or model")
+    finally:
+        gc.freeze()  # or the interpreter would visit them all once more as it exits

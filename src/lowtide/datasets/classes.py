@@ -32,11 +32,14 @@ def class_scores(output: np.ndarray, quant: Quant | None = None) -> np.ndarray |
 def read_class_names(path: Path) -> list[str]:
     """One on each line, in the order of the model's outputs."""
     try:
-        return [line.strip() for line in path.read_text("utf-8-sig").strip().splitlines()]
+        names = [line.strip() for line in path.read_text("utf-8-sig").strip().splitlines()]
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text: save it so, with one class on each line") from error
+    if not names:
+        raise InputError(f"{path} is empty: write one class on each line")
+    return names
 
 
 def check_class_names(names: Sequence[str], count: int) -> None:

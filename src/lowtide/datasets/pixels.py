@@ -93,8 +93,10 @@ def _decoded(path: Path, mode: str) -> Image.Image:
     try:
         with path.open("rb") as stream:
             image: Image.Image = Image.open(stream)
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise ValueError("its pixels are floats or signed numbers, and nothing says which value is white")
             image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
             image = Image.fromarray(np.rint(np.asarray(image) * (_WHITE / _WHITE_16_BITS)).astype(np.uint8))
         image = image.convert("RGBA") if image.mode == "P" else image

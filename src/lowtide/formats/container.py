@@ -121,6 +121,10 @@ def unpack_foreign(file: memoryview) -> tuple[memoryview, memoryview]:
     return file[: header.flatbuffer_size], file[header.segments_start or len(file) :]
 
 
+def format_version(file: memoryview) -> int:
+    return _header(file).version
+
+
 def check_header(head: bytes | memoryview, file_size: int) -> _Header:
     """Refuse, from its first `HEADER_SIZE` bytes, a file that is not a whole one of Lowtide's."""
     header = _header(head)

@@ -15,6 +15,7 @@ Runner: TypeAlias = Callable[..., list[np.ndarray]]
 """Takes C-contiguous arrays of exactly the input types, and returns new arrays. Many threads may call it at once."""
 
 CPU_BACKEND = "LowtideCpuBackend"
+OPENVINO_BACKEND = "OpenvinoBackend"
 STOCK_BACKENDS = {"XnnpackBackend"}
 
 
@@ -34,7 +35,7 @@ class Backend:
 
 BACKENDS = {
     CPU_BACKEND: Backend("lowtide.runtime.cpu.model", checks_inputs=True, caches=True),
-    "OpenvinoBackend": Backend("lowtide.runtime.openvino"),
+    OPENVINO_BACKEND: Backend("lowtide.runtime.openvino"),
     "TOSABackend": Backend("lowtide.runtime.arm.tosa"),
     "EthosUBackend": Backend("lowtide.runtime.arm.ethos_u"),
     "VgfBackend": Backend("lowtide.runtime.arm.vgf"),

@@ -10,7 +10,7 @@ from lowtide.forking import delaying_fork
 from lowtide.formats import container, pte
 from lowtide.report import Report
 from lowtide.report.timing import Schedule
-from lowtide.runtime.delegate import BACKENDS, CPU_BACKEND, STOCK_BACKENDS, Delegate, Runner
+from lowtide.runtime.delegate import BACKENDS, CPU_BACKEND, OPENVINO_BACKEND, STOCK_BACKENDS, Delegate, Runner
 from lowtide.runtime.manifest import Manifest, read_manifest
 from lowtide.runtime.reading import Rereader, Source
 from lowtide.runtime.sections import SECTIONS_SPEC, open_sections
@@ -64,6 +64,10 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
     initial = {tensor.name: tensor.initial for manifest in manifests.values() for tensor in manifest.signature.state}
     if {call.backend for program in programs.values() for call in program.delegates} <= STOCK_BACKENDS:
         return _on_stock_runtime(file, manifests, threads), State(initial, lends_memory=True)
+    if container.format_version(file) == 1 and _is_int8_for_openvino(programs, manifests):
+        from lowtide.runtime.openvino import warn_of_saturation
+
+        warn_of_saturation()
     checksum = container.stated_checksum(file)
     rereader = None if source is None else Rereader(source, checksum)
     methods = {}
@@ -83,6 +87,12 @@ def read_methods(file: memoryview, threads: int | None, source: Source | None) -
         else:
             methods[name] = Method(manifest, partial(open_steps, program, threads))
     return methods, State(initial, lends_memory=False)
+
+
+def _is_int8_for_openvino(programs: Mapping[str, pte.StoredProgram], manifests: Mapping[str, Manifest]) -> bool:
+    calls = (call for program in programs.values() for call in program.delegates)
+    is_for_cpu = any(call.backend == OPENVINO_BACKEND and call.specs.get("device") == b"CPU" for call in calls)
+    return is_for_cpu and any(it.report.to_dict()["precision"] == "int8" for it in manifests.values())
 
 
 def _on_stock_runtime(file: memoryview, manifests: Mapping[str, Manifest], threads: int | None) -> dict[str, Method]:

@@ -10,6 +10,7 @@ import ctypes
 import io
 import os
 import queue
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +20,7 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from lowtide.errors import FormatError, InputError, VendorError
+from lowtide.errors import FormatError, InputError, LowtideWarning, VendorError
 from lowtide.forking import delaying_fork
 from lowtide.ir.types import BFLOAT16
 from lowtide.runtime import worker
@@ -94,6 +95,20 @@ def as_tensor(array: np.ndarray) -> Any:
     if array.dtype == BFLOAT16:
         return ov.Tensor(array.view(np.uint16), ov.Shape(array.shape), ov.Type.bf16)
     return ov.Tensor(array, shared_memory=True)
+
+
+def warn_of_saturation() -> None:
+    """For an int8 file in the first format version. Its weights have all 8 bits, which need VNNI on x86."""
+    from lowtide.kernels.processor import host_processor
+
+    host = host_processor()
+    if host.triple.startswith("x86") and not any("vnni" in feature for feature in host.features):
+        warnings.warn(
+            "an earlier Lowtide saved this OpenVINO int8 file, whose sums may saturate on this processor, "
+            "since it has no VNNI: compile the model again",
+            LowtideWarning,
+            stacklevel=2,
+        )
 
 
 def open_delegate(delegate: Delegate) -> Runner:
