@@ -117,6 +117,13 @@ def test_the_file_holds_a_large_constant_of_the_host_once():
     assert len(program.to_bytes()) < 2 * 3000 * 8
 
 
+def test_a_program_for_the_linux_driver_is_refused(tmp_path):
+    x = torch.randn(1, 8)
+    program = lowtide.compile(nn.Linear(8, 4).eval(), (x,), "ethos-u85-256", "int8", [(x,)], linux=True)
+    with pytest.raises(lowtide.LowtideError, match="without --linux"):
+        lowtide.export_c(program, "net", tmp_path, cpu="cortex-m55")
+
+
 def test_the_file_can_be_an_array(tmp_path):
     require("gcc")
     program, _ = compiled("ethos-u55-128")
