@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -217,11 +216,11 @@ def throughout(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
 
 
 def bodies_of(graph: Graph) -> list[Graph]:
-    return list({body: None for node in graph.operations for body in _bodies(node.op)})
+    return list({body: None for node in graph.operations for body in own_bodies(node)})
 
 
-def _bodies(op: Any) -> tuple[Graph, ...]:
-    return op.bodies if isinstance(op, Control) else ()
+def own_bodies(node: Node) -> tuple[Graph, ...]:
+    return node.op.bodies if isinstance(node.op, Control) else ()
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

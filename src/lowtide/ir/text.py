@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import fields
 
-from lowtide.ir.control import Control
+from lowtide.ir.control import Control, own_bodies
 from lowtide.ir.graph import Graph, Node
 from lowtide.ir.ops import Constant, Input, Op
 
@@ -44,7 +44,7 @@ def format_graph(graph: Graph) -> str:
         operands = f" ({', '.join(names[source] for source in node.inputs)})" if node.inputs else ""
         comment = f"  # {node.origin}" if node.inputs and node.origin.operator else ""
         lines.append(f"{name}: {node.type} = {format_op(node.op)}{operands}{comment}")
-        for body in node.op.bodies if isinstance(node.op, Control) else ():
+        for body in own_bodies(node):
             lines += [] if body in shown else [textwrap.indent(format_graph(body), "    ")]
             shown.add(body)
     return "\n".join([*lines, f"return {', '.join(names[node] for node in graph.outputs)}"])

@@ -10,8 +10,8 @@ from lowtide.ir import Graph, Node, ops
 _FREE_CELLS = 1 << 12  # a pass over so few takes less time than a call does
 
 
-def _products(node: Node) -> int:
-    """The multiplications in a layer."""
+def multiply_adds(node: Node) -> int:
+    """Of a convolution or a product of plain matrices, at its largest sizes."""
     if not isinstance(node.op, ops.Conv | ops.Linear | ops.MatMul):
         return 0
     sizes = node.inputs[1].type.max_sizes
@@ -20,10 +20,10 @@ def _products(node: Node) -> int:
 
 
 def is_network(graph: Graph) -> bool:
-    return any(map(_products, graph.operations))
+    return any(map(multiply_adds, graph.operations))
 
 
 def can_afford(graph: Graph, watched: Iterable[Node], products_per_cell: int) -> bool:
     """Whether to look for them in these tensors, given how much other work hides the cost of one cell."""
     cells = sum(math.prod(x.type.max_sizes) for x in watched)
-    return cells <= _FREE_CELLS + sum(map(_products, graph.operations)) // products_per_cell
+    return cells <= _FREE_CELLS + sum(map(multiply_adds, graph.operations)) // products_per_cell

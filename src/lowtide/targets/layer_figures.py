@@ -9,10 +9,11 @@ from dataclasses import asdict
 from itertools import accumulate
 
 from lowtide.ir import Graph, Node, Origin, ops
-from lowtide.ir.control import Control, all_nodes
+from lowtide.ir.control import all_nodes, own_bodies
 from lowtide.ir.memory import Lifetime
 from lowtide.ir.text import op_label
 from lowtide.ir.types import BFLOAT16, INT8, INT16
+from lowtide.passes.budget import multiply_adds
 from lowtide.quantize import Accuracy
 from lowtide.quantize.accuracy import EXACT
 from lowtide.quantize.layer_errors import layer_origin
@@ -36,14 +37,8 @@ def _live_bytes(graph: Graph, lives: Mapping[Node, Lifetime]) -> dict[Node, int]
 
 
 def _multiply_adds(node: Node) -> int:
-    match node.op:
-        case ops.Conv() | ops.Linear():
-            depth = math.prod(node.inputs[1].type.max_sizes[1:])
-        case ops.MatMul() | ops.PackedLinear():
-            depth = node.inputs[0].type.max_sizes[-1]
-        case _:
-            return 0
-    return depth * math.prod(node.type.max_sizes)
+    is_packed = isinstance(node.op, ops.PackedLinear)
+    return node.inputs[0].type.max_sizes[-1] * math.prod(node.type.max_sizes) if is_packed else multiply_adds(node)
 
 
 def _precision(node: Node, last: Node) -> str:
@@ -59,8 +54,8 @@ def _precision(node: Node, last: Node) -> str:
 
 
 def _constants(node: Node) -> Iterator[Node]:
-    bodies = node.op.bodies if isinstance(node.op, Control) else ()
-    return (it for it in (*node.inputs, *(inner for body in bodies for inner in all_nodes(body))) if it.is_constant)
+    inner = (it for body in own_bodies(node) for it in all_nodes(body))
+    return (it for it in (*node.inputs, *inner) if it.is_constant)
 
 
 def _decibels(value: float) -> float:

@@ -16,6 +16,7 @@ from lowtide.verification.subject import Subject
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
+_USUAL_STEPS = 3  # of quantization, by which a right result may be off
 _MOST_NOISE = 0.25  # of the signal, on the very data that the model was calibrated on
 
 
@@ -29,7 +30,7 @@ class Tolerance:
     least: float = 0.0  # what a `None` stands for at least
 
     def allowed(self, expected: np.ndarray, step: float = 0.0) -> np.ndarray | float:
-        steps = (3 if self.qtol is None else self.qtol) * step
+        steps = (_USUAL_STEPS if self.qtol is None else self.qtol) * step
         if expected.dtype not in FLOATS:
             return steps
         atol = max(rounding_error(expected), self.least) if self.atol is None else self.atol
@@ -124,4 +125,4 @@ def _is_lost(ideal: np.ndarray, exact: np.ndarray, step: float) -> bool:
         return False
     finite = np.isfinite(exact.astype(np.float32))
     noise, signal = (np.linalg.norm(values[finite]) for values in (errors(ideal, exact), exact.astype(np.float64)))
-    return bool(noise > _MOST_NOISE * signal + (3 * step + 1e-6) * np.sqrt(exact.size))
+    return bool(noise > _MOST_NOISE * signal + (_USUAL_STEPS * step + 1e-6) * np.sqrt(exact.size))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from html import escape
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
 
 from lowtide.report.document import document
+from lowtide.report.markup import Markup, joined, tag
 from lowtide.testing.conformance.outcome import MEANINGS, Outcome, Status
+
+_LONGEST_TOOLTIP = 600  # characters of a reason
 
 
 def _counts(outcomes: Iterable[Outcome]) -> dict[Status, int]:
@@ -70,39 +72,50 @@ class Matrix:
         )
 
     def to_html(self) -> str:
-        targets = [(target, len(list(flows))) for target, flows in groupby(self.flows, lambda flow: flow.target)]
-        heads = "".join(f'<th colspan="{span}">{escape(target)}</th>' for target, span in targets)
-        precisions = "".join(f"<th>{escape(flow.precision)}</th>" for flow in self.flows)
         totals = _counts(self.outcomes)
-        legend = "".join(
-            f'<li><span class="{status}">{status}</span> <b>{totals[status]:,}</b> {meaning}</li>'
+        legend = (
+            tag("li", tag(f"span.{status}", status), " ", tag("b", f"{totals[status]:,}"), f" {meaning}")
             for status, meaning in MEANINGS.items()
         )
-        failures = "".join(
-            f"<details><summary>{escape(f'{outcome.trial.flow}: {outcome.trial.case}')}</summary>"
-            f"<pre>{escape(outcome.detail)}</pre><pre>{escape(outcome.trial.as_test())}</pre></details>"
-            for outcome in self.minimal
+        about = (
+            f"{len(self.outcomes):,} runs from seed {self.seed}. A cell shows its cases' worst outcome, and how many "
+            "had it. Point at it for the reason."
         )
-        rows = "\n".join(
-            f"<tr><th>{escape(variant)}</th>{''.join(_cell(self.cells[variant, flow]) for flow in self.flows)}</tr>"
+        body = joined(
+            tag("h1", "Lowtide conformance"),
+            tag("p", about),
+            tag("ul", *legend),
+            tag("h2", "Smallest failing cases") if self.minimal else None,
+            *map(_failure, self.minimal),
+            self._table(),
+        )
+        style = files(__package__).joinpath("matrix.css").read_text(encoding="utf-8")
+        return document("Lowtide conformance", style, body)
+
+    def _table(self) -> Markup:
+        targets = (tag("th", name, colspan=len(list(own))) for name, own in groupby(self.flows, lambda it: it.target))
+        head = tag(
+            "thead",
+            tag("tr", tag("th", "Operator variant", rowspan=2), *targets),
+            tag("tr", *(tag("th", flow.precision) for flow in self.flows)),
+        )
+        rows = (
+            tag("tr", tag("th", variant), *(_cell(self.cells[variant, flow]) for flow in self.flows))
             for variant in self.variants
         )
-        body = (
-            "<h1>Lowtide conformance</h1>\n"
-            f"<p>{len(self.outcomes):,} runs from seed {self.seed}. A cell shows its cases' worst outcome, and how "
-            f"many had it. Point at it for the reason.</p>\n<ul>{legend}</ul>\n"
-            + (f"<h2>Smallest failing cases</h2>{failures}\n" if failures else "")
-            + f'<table><thead><tr><th rowspan="2">Operator variant</th>{heads}</tr><tr>{precisions}</tr></thead>\n'
-            f"<tbody>{rows}</tbody></table>"
-        )
-        return document("Lowtide conformance", files(__package__).joinpath("matrix.css").read_text(), body)
+        return tag("table", head, tag("tbody", *rows))
 
 
-def _cell(outcomes: Sequence[Outcome]) -> str:
+def _failure(outcome: Outcome) -> Markup:
+    summary = tag("summary", f"{outcome.trial.flow}: {outcome.trial.case}")
+    return tag("details", summary, tag("pre", outcome.detail), tag("pre", outcome.trial.as_test()))
+
+
+def _cell(outcomes: Sequence[Outcome]) -> Markup:
     if not outcomes:
-        return "<td></td>"
+        return tag("td")
     worst, counts = _worst(outcomes), _counts(outcomes)
     summary = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
-    title = escape(f"{summary}\n{worst.trial.case}\n{worst.detail[:600]}".strip())
-    share = f"<small>{counts[worst.status]}/{len(outcomes)}</small>" if len(outcomes) > 1 else ""
-    return f'<td class="{worst.status}" title="{title}">{worst.status}{share}</td>'
+    title = f"{summary}\n{worst.trial.case}\n{worst.detail[:_LONGEST_TOOLTIP]}".strip()
+    share = tag("small", f"{counts[worst.status]}/{len(outcomes)}") if len(outcomes) > 1 else None
+    return tag(f"td.{worst.status}", worst.status, share, title=title)

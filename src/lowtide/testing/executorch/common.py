@@ -98,7 +98,7 @@ def _needs(target: str) -> pytest.MarkDecorator:
     return pytest.mark.skipif(not entry.is_installed, reason=entry.remedy)
 
 
-# No simulator is needed: these tests compile through Vela, and compare on the TOSA reference model.
+# Arm's simulator is not needed: these tests compile through Vela, and run on Lowtide's own.
 XfailIfNoCorstone300 = XfailIfNoCorstone300_u65 = XfailIfNoCorstone320 = _needs("ethos-u55-128")
 SkipIfNoCorstone300 = SkipIfNoCorstone320 = XfailIfNoCorstone300
 SkipIfNoModelConverter = XfailfNoVKMLEmulationLayer = _needs("vgf")
