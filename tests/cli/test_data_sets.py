@@ -105,6 +105,12 @@ def test_labels_in_a_calibration_file_are_named(command, tmp_path):
     assert "array 'night' of" in command("compile", "model.pt2", *options, tmp_path / "odd.npz").text
 
 
+def test_labels_in_a_dictionary_are_named():
+    arrays = {"images": np.ones((2, 3, 6, 8), np.float32), "labels": np.arange(2)}
+    with pytest.raises(lowtide.LowtideError, match="in 'labels', input is int64"):
+        lowtide.compile(colour_classifier(), precision="int8", calibration=arrays)
+
+
 def test_a_path_calibrates_from_python(folder):
     program = lowtide.compile(
         colour_classifier(), precision="int8", calibration=f"{folder}/photos", preprocessing=lowtide.Preprocessing(0, 1)

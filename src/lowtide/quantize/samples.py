@@ -57,7 +57,11 @@ def _calls(batch: Any, types: Mapping[str, TensorType]) -> Iterator[list[np.ndar
     if isinstance(batch, Mapping) and set(types) <= set(batch):
         batch = [batch[name] for name in types]
     elif isinstance(batch, Mapping) and len(types) == 1:
-        yield from (call for item in batch.values() for call in _calls(item, types))
+        for key, item in batch.items():
+            try:
+                yield from _calls(item, types)
+            except CalibrationError as error:
+                raise CalibrationError(f"in {key!r}, {error}") from None
         return
     arrays = list(_leaves(batch))
     if len(arrays) != len(types):
