@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -79,7 +80,9 @@ def rates(model: Any, clock: Callable[[], float]) -> Rates:
     return max(rate(prompt), rate(prompt)), max(rate(reply), rate(reply))
 
 
-def print_quality(model: Any, wrapper: torch.nn.Module, files: dict[str, Path], text: str) -> None:
+def print_quality(
+    model: Any, wrapper: torch.nn.Module, files: dict[str, Path], text: str, targets: list[str], *, calibrates: bool
+) -> None:
     def predicted(weights: dict[str, torch.Tensor], tokens: np.ndarray) -> torch.Tensor:
         logits: torch.Tensor = torch.func.functional_call(model, weights, torch.from_numpy(tokens)[None]).logits
         return logits
@@ -87,13 +90,16 @@ def print_quality(model: Any, wrapper: torch.nn.Module, files: dict[str, Path], 
     source, (calibrated, judged) = exported(wrapper), passages(model.name_or_path, text)
     truths = [predicted({}, tokens).log_softmax(-1) for tokens in judged]
     print("| Weights | File, MB | Divergence |\n|---|--:|--:|")
-    for precision, path in files.items():
-        theirs = divergence(partial(predicted, llama_cpp.real_weights(model, path)), judged, truths)
-        print(f"| {PEERS[precision]}, with float activations | {path.stat().st_size / 1e6:.1f} | {theirs:.4f} |")
-        for label, data in (("", None), (", calibrated", list(map(arguments, calibrated)))):
-            program = lowtide.compile(source, precision=precision, calibration=data)
+    data = {"": None} | ({", calibrated": list(map(arguments, calibrated))} if calibrates else {})
+    for precision, peer in PEERS.items():
+        if path := files.get(precision):
+            theirs = divergence(partial(predicted, llama_cpp.real_weights(model, path)), judged, truths)
+            print(f"| {peer}, with float activations | {path.stat().st_size / 1e6:.1f} | {theirs:.4f} |")
+        for target, label in product(targets, data):
+            program = lowtide.compile(source, target=target, precision=precision, calibration=data[label])
             ours = divergence(lambda tokens, run=program: run(**arguments(tokens)), judged, truths)
-            print(f"| `{precision}`{label} | {len(program.to_bytes()) / 1e6:.1f} | {ours:.4f} |", flush=True)
+            size = len(program.to_bytes()) / 1e6
+            print(f"| `{precision}` on `{target}`{label} | {size:.1f} | {ours:.4f} |", flush=True)
 
 
 def print_speed(
@@ -112,28 +118,32 @@ def print_speed(
 
 
 def main(
-    programs: Path,
+    programs: Annotated[Path | None, typer.Argument()] = None,
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     text: Path | None = None,
     threads: int = 2,
     rounds: int = 3,
+    target: Annotated[list[str] | None, typer.Option(help="Repeatable, for the divergence. Default: cpu.")] = None,
     quality: bool = True,
+    calibrated: bool = True,
     speed: bool = True,
     busy: bool = False,
 ) -> None:
-    """PROGRAMS is the folder with llama-bench and llama-quantize. The default text is Python's own reference.
+    """PROGRAMS is the folder with llama-bench and llama-quantize. Without it, only Lowtide's divergence is measured.
 
-    On a `busy` machine, each engine has one thread and is timed by the CPU time that it takes.
+    The default text is Python's own reference. On a `busy` machine, each engine has one thread and is timed
+    by the CPU time that it takes.
     """
     torch.set_grad_enabled(False)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    files = {precision: llama_cpp.quantized_file(programs, model, kind, FOLDER) for precision, kind in PEERS.items()}
+    files = {it: llama_cpp.quantized_file(programs, model, kind, FOLDER) for it, kind in PEERS.items() if programs}
     model.generation_config.update(use_cache=True, cache_implementation="static")
     wrapper = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=CONTEXT)
-    if speed:
+    if speed and programs:
         print_speed(wrapper, files, programs, 1 if busy else threads, rounds, busy=busy)
     if quality:
-        print_quality(model, wrapper, files, text.read_text() if text else "\n".join(topics.values()))
+        prose = text.read_text() if text else "\n".join(topics.values())
+        print_quality(model, wrapper, files, prose, target or ["cpu"], calibrates=calibrated)
 
 
 if __name__ == "__main__":

@@ -82,9 +82,9 @@ class RandomCalls:
         worst, name = min(zip(accuracy.snr, self._names, strict=True))
         if scheme.options.min_snr is not None and worst < scheme.options.min_snr + _DOUBT:
             warnings.warn(
-                f"{scheme.precision} changes this model's results markedly: on random inputs, {name} has a signal to "
-                f"noise of {worst:.1f} dB against float. Give calibration data, which improves and measures it, or "
-                "use the w8 precision",
+                f"{scheme.precision} may change this model's results markedly: on random inputs, {name} has a signal "
+                f"to noise of {worst:.1f} dB against float. Real inputs may fare better. Give calibration data, which "
+                "improves and measures the accuracy, or use the w8 precision",
                 LowtideWarning,
                 stacklevel=2,
             )
