@@ -135,6 +135,11 @@ def test_the_keyboard_reaches_everything(browser, show):
     tab_to(".plot")
     browser.press(RIGHT)
     assert browser.each(".chosen b") == ["blocks.2.loud"]
+    tab_to(".close")
+    browser.press(ENTER)
+    assert browser.each(".chosen") == [] and browser.each("tr:focus b") == ["blocks.2.loud"]
+    browser.press(f"/9.quiet{ENTER}")
+    assert browser.each(".chosen b") == browser.each("tr:focus b") == ["blocks.9.quiet"]
 
 
 def test_names_stay_text(browser, show):

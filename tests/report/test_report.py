@@ -62,9 +62,9 @@ def test_the_text_puts_the_verdict_first_and_groups_what_is_alike(report):
 def test_limits_that_differ_only_in_their_numbers_are_one_group(report):
     data = report.to_dict()
     for at, fallback in enumerate(data["fallbacks"]):
-        fallback["limit"] = f"at most 64 rows, and this has {100 + at % 2}" if at else "another limit"
+        fallback["limit"] = f"at most 64 rows, and this has {100 + at % 2}" if at > 1 else f"no int{8 << at}"
     limits = re.findall("limit: (.+)", Report(data).summary())
-    assert limits == ["at most 64 rows, and this has {100, 101}", "another limit"]
+    assert limits == ["at most 64 rows, and this has {100, 101}", "no int8", "no int16"]
 
 
 def test_a_remedy_names_rewrites_where_they_would_help():

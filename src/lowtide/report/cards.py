@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lowtide.report import groups, verdict
-from lowtide.report.markup import Markup, joined, tag, with_code
+from lowtide.report.markup import Markup, breakable, joined, tag, with_code
 from lowtide.report.measures import share_provenance
 from lowtide.report.schema import Data
 from lowtide.report.timing import Timing
@@ -67,7 +67,7 @@ def _ranking(caption: str, entries: list[tuple[Markup, str, float]]) -> Markup |
 def _leaders(caption: str, rows: list[Data], key: str, total: float, shown: Callable[[Any], str]) -> Markup | None:
     found = (rows[at] for at in verdict.leaders(rows, key))
     return _ranking(
-        caption, [(_link(it["number"], it["name"]), shown(it[key]), it[key] / (total or 1)) for it in found]
+        caption, [(_link(it["number"], breakable(it["name"])), shown(it[key]), it[key] / (total or 1)) for it in found]
     )
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from lowtide.ir.graph import Origin
 from lowtide.report.schema import Data
-from lowtide.report.wording import merged, origin, with_all_numbers, without_numbers
+from lowtide.report.wording import LONE_NUMBER, merged, origin, with_all_numbers, without_numbers
 
 
 class Group(NamedTuple):
@@ -40,9 +41,10 @@ def _place(entries: list[Data]) -> str:
 
 def _by_cause(entries: list[Data], answer: Callable[[Data], str]) -> list[Group]:
     """A limit names the offending sizes, which differ from layer to layer. The largest group comes first."""
-    groups = grouped(entries, lambda entry: (without_numbers(entry["limit"]), without_numbers(answer(entry))))
+    common, whole = partial(without_numbers, number=LONE_NUMBER), partial(with_all_numbers, number=LONE_NUMBER)
+    groups = grouped(entries, lambda entry: (common(entry["limit"]), common(answer(entry))))
     return [
-        Group(alike, with_all_numbers([it["limit"] for it in alike]), with_all_numbers(list(map(answer, alike))))
+        Group(alike, whole([it["limit"] for it in alike]), whole(list(map(answer, alike))))
         for alike in sorted(groups, key=len, reverse=True)
     ]
 

@@ -25,6 +25,11 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     return Markup(f"<{name}{''.join(pairs)}>{joined(*children)}</{name}>")
 
 
+def breakable(name: str) -> Markup:
+    """A long name may break after each of its dots."""
+    return Markup(escape(name).replace(".", ".<wbr>"))
+
+
 def with_code(text: str) -> Markup:
     """What stands between backticks is a command."""
     return joined(*(tag("code", part) if at % 2 else part for at, part in enumerate(text.split("`"))))

@@ -11,6 +11,7 @@ from lowtide.ir.graph import Origin
 from lowtide.report.schema import Data
 
 _NUMBER = re.compile(r"([0-9]{1,18})")
+LONE_NUMBER = re.compile(r"(?<![A-Za-z0-9])([0-9]{1,18})")  # such as a size, and not the 8 of "int8"
 _LEAST_RANGE = 4  # fewer numbers in a row are listed
 
 
@@ -51,14 +52,14 @@ def number_set(numbers: Iterable[str]) -> str:
     return ordered[0] if len(ordered) == 1 else f"{{{', '.join(spans)}}}"
 
 
-def without_numbers(text: str) -> tuple[str, ...]:
+def without_numbers(text: str, number: re.Pattern[str] = _NUMBER) -> tuple[str, ...]:
     """What texts have in common if they differ only in their numbers."""
-    return tuple(_NUMBER.split(text)[::2])
+    return tuple(number.split(text)[::2])
 
 
-def with_all_numbers(texts: Sequence[str]) -> str:
+def with_all_numbers(texts: Sequence[str], number: re.Pattern[str] = _NUMBER) -> str:
     """One text for several that differ only in their numbers, with every number that each place has."""
-    places = zip(*map(_NUMBER.split, texts), strict=True)
+    places = zip(*map(number.split, texts), strict=True)
     return "".join(number_set(parts) if at % 2 else parts[0] for at, parts in enumerate(places))
 
 

@@ -46,13 +46,18 @@ class Explorer {
     const fact = (measure) => html("div", {}, html("dt", {}, measure.title), html("dd", {}, written(measure, layer[measure.key])));
     const call = [layer.operator || layer.op, layer.source && `at ${layer.source}`, `→ ${layer.type}`].filter(Boolean);
     refill(this.details, [
-      html("button", { class: "close", "aria-label": "Close", click: () => refill(this.details, []) }, "✕"),
+      html("button", { class: "close", "aria-label": "Close", click: () => this.closeDetails() }, "✕"),
       html("p", {}, html("b", {}, layer.name), " ", html("span", { class: "about" }, call.join(" "))),
       html("dl", {}, known.map(fact)),
       layer.fallback && html("p", {}, html("strong", {}, "It falls back to the host: "), layer.fallback),
     ]);
     document.documentElement.style.scrollPaddingBottom = `${this.details.offsetHeight}px`;
     for (const view of this.views) view.show(layer);
+  }
+
+  closeDetails() {
+    refill(this.details, []);
+    this.table.markChosen()?.focus({ preventScroll: true }); // the button that had the focus is gone
   }
 }
 

@@ -5,6 +5,7 @@ const HUES = 6;
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB"];
 const FIXED_COLOURS = new Map([
   ["fallback", "var(--bad)"], ["host", "var(--doubtful)"], ["input", "var(--soft)"], ["mixed", "var(--soft)"],
+  ["partitions", "var(--hue0)"],
 ]);
 
 const whole = (count) => count.toLocaleString("en");
@@ -35,7 +36,8 @@ function combined(measure, layers) {
   if (!values.length) return undefined;
   if (measure.unit !== "name") return values.reduce((a, b) => COMBINATIONS[measure.combined](a, b));
   if (values.includes("fallback")) return "fallback";
-  return values.every((value) => value === values[0]) ? values[0] : "mixed";
+  if (values.every((value) => value === values[0])) return values[0];
+  return values.every((value) => value.startsWith("partition ")) ? "partitions" : "mixed";
 }
 
 // From 0 to 1, where 1 is the most that the reader should worry about.
