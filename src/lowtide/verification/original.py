@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from lowtide.verification.boundary import Boundary, boundary_between
 from lowtide.verification.buffers import StatefulReference
 from lowtide.verification.scores import Scores
 from lowtide.verification.verdicts import OutputJudge, Standard, Verdict
+
+_LONGEST_TURN, _TURN_BYTES = 32, 1 << 25  # in calls, and in their inputs and outputs
+
+_Result: TypeAlias = tuple[Call, list[np.ndarray], list[np.ndarray]]  # the program's outputs, then PyTorch's
 
 
 class Original:
@@ -61,29 +66,26 @@ class Original:
         self, program: Model, boundary: Boundary, data: DataSet, standard: Standard, scores: Scores
     ) -> list[Verdict]:
         """Calls follow one another. A lone one is made twice if there is state, to show what the first time stored."""
-
-        def run(call: Call) -> tuple[list[np.ndarray], list[np.ndarray]]:
-            arrays = self.checked(call.arrays)
-            return boundary.restored(program.run(*boundary.stored(arrays))), self.pytorch(arrays)
-
-        verdicts = self._judged(run, data, standard, scores)
+        verdicts = self._judged(self._results(program, boundary, data), standard, scores)
         if self.signature.written and data.length == 1:
-            later = self._judged(run, data, standard, None)
+            later = self._judged(self._results(program, boundary, data), standard, None)
             verdicts += [replace(verdict, name=f"{verdict.name}, called again") for verdict in later]
         return verdicts
 
-    def _judged(
-        self,
-        run: Callable[[Call], tuple[list[np.ndarray], ...]],
-        data: DataSet,
-        standard: Standard,
-        scores: Scores | None,
-    ) -> list[Verdict]:
+    def _results(self, program: Model, boundary: Boundary, data: DataSet) -> Iterator[_Result]:
+        """Each side makes several calls in a row, since its idle threads spin for a while as the other works."""
+        calls, length = iter(data), 1
+        while turn := list(islice(calls, length)):
+            inputs = [self.checked(call.arrays) for call in turn]
+            ours = [boundary.restored(program.run(*boundary.stored(arrays))) for arrays in inputs]
+            yield from zip(turn, ours, list(map(self.pytorch, inputs)), strict=True)
+            length = min(_LONGEST_TURN, 1 + _TURN_BYTES // (1 + sum(it.nbytes for it in (*inputs[-1], *ours[-1]))))
+
+    def _judged(self, results: Iterable[_Result], standard: Standard, scores: Scores | None) -> list[Verdict]:
         graph, names = self.original, self.signature.output_names
         labels = label(graph, graph.outputs[: len(names)], Channels(graph))
         judges = [OutputJudge(name, own, standard) for name, own in zip(names, labels, strict=True)]
-        for call in data:
-            ours, theirs = run(call)
+        for call, ours, theirs in results:
             sizes = sizes_of(graph, [*call.arrays, *self._state])
             for judge, actual, expected in zip(judges, ours, theirs, strict=True):
                 judge.add(str(call), actual, expected, sizes)
