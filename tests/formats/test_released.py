@@ -42,10 +42,8 @@ def test_a_released_file_opens_and_runs(file):
     inputs, expected = saved_call(file, model)
     is_rounded = report.to_dict()["precision"] != "float" or "float16" in str(model.outputs)
     for actual, wanted in zip(model.run(*inputs), expected, strict=True):
-        if saturates:  # as the warning says, the error has no bound
-            assert actual.shape == wanted.shape
-            continue
-        share = 2e-2 if is_rounded else 1e-5  # another processor may round a value to the next step
+        # Another processor may round a value to the next step.
+        share = 0.1 if saturates else 2e-2 if is_rounded else 1e-5
         allowed = share * np.abs(wanted[np.isfinite(wanted)].astype(float)).max(initial=0)
         np.testing.assert_allclose(actual.astype(wanted.dtype), wanted, rtol=0, atol=allowed)
 
