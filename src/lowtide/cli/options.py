@@ -85,6 +85,9 @@ class CompileOptions:
         list[str] | None, typer.Option(metavar="MODULE", help="Leave this layer unquantized; repeatable.")
     ] = None
     min_snr: Annotated[float, typer.Option(help="Quantized: the least signal to noise, in decibels.")] = MIN_SNR
+    enough_snr: Annotated[float | None, typer.Option(help="Quantized: give up the decibels above these for speed.")] = (
+        None
+    )
     no_repair: Annotated[bool, _flag("--no-repair", "Neither equalize channels nor widen tensors.")] = False
     input_shape: Annotated[str | None, typer.Option(metavar="N,C,H,W", help="For timm:NAME.")] = None
     integer_only: Annotated[
@@ -120,6 +123,7 @@ class CompileOptions:
             keep_float=self.keep_float or (),
             min_snr=self.min_snr if self.calibration else MIN_SNR,  # without, it is only what `verify` requires
             repair=not self.no_repair,
+            enough_snr=self.enough_snr,
         )
         return None if chosen == Quantization() else chosen
 

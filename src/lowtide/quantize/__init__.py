@@ -15,6 +15,7 @@ from lowtide.quantize.precondition import precondition
 from lowtide.quantize.regions import find_regions
 from lowtide.quantize.repair import repair
 from lowtide.quantize.samples import samples
+from lowtide.quantize.thrift import economize
 from lowtide.quantize.trial import Laboratory
 from lowtide.quantize.verdict import Accuracy, accuracy_of
 
@@ -33,7 +34,7 @@ def quantize(
     # NumPy's threads and PyTorch's would take turns, and each spin while the other works.
     with threadpool_limits(1, "blas"):
         laboratory = Laboratory(find_regions(preconditioned, scheme), calls, simulate, scheme)
-        trial = repair(laboratory)
+        trial = economize(laboratory, repair(laboratory))
     accuracy = accuracy_of(laboratory, trial, names or list(map(str, range(len(graph.outputs)))))
     return with_boundary(trial.conversion.graph, graph, scheme.options), accuracy
 

@@ -122,6 +122,17 @@ class Formats:
             if head in self._useful and head in self.dtypes and not self._is_computed_on(head):
                 self._store(head, FLOAT32)
 
+    def match_operands(self) -> None:
+        """An NPU takes several passes to combine 8 bits with 16, and a layer writes 16 as quickly as 8."""
+        for head in self.groups:
+            if is_layer(head) and not self.scheme.constraints.fuses and self.wider(head) == INT16:
+                readers = self.readers(head)
+                if readers and all(map(self._mixes_widths, readers)):
+                    self.widen(head, INT16)
+
+    def _mixes_widths(self, node: Node) -> bool:
+        return isinstance(node.op, ops.Binary) and INT16 in [self.dtypes[x] for x in node.inputs if x in self.dtypes]
+
     def _store(self, head: Node, dtype: DType) -> None:
         for node in self.groups[head]:
             if dtype == FLOAT32:

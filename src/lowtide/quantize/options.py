@@ -29,6 +29,7 @@ class Quantization:
     keep_float: Sequence[str] = ()  # paths of modules that are left in float, with all that is in them
     min_snr: float | None = MIN_SNR  # the least signal to noise of any output, in decibels; None accepts anything
     repair: bool = True  # equalize channels and widen tensors where that is measured to help
+    enough_snr: float | None = None  # decibels; what can be had above this is given up for speed
 
     def __post_init__(self) -> None:
         paths = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
@@ -37,6 +38,12 @@ class Quantization:
             raise LowtideError(f"unknown rounding {self.rounding!r}: choose 'compensated' or 'nearest'")
         if self.min_snr is not None and (not isinstance(self.min_snr, Real) or math.isnan(self.min_snr)):
             raise LowtideError(f"min_snr is {self.min_snr!r}: give a number of decibels, or None to accept anything")
+        if self.enough_snr is not None and (not isinstance(self.enough_snr, Real) or math.isnan(self.enough_snr)):
+            raise LowtideError(f"enough_snr is {self.enough_snr!r}: give a number of decibels")
+
+    def up_to_enough(self, snr: float) -> float:
+        """An aim in decibels, or the less that the user is content with."""
+        return snr if self.enough_snr is None else min(snr, self.enough_snr)
 
     def boundary_order(self, rank: int) -> ops.Order:
         """The transpose from an input or output of the model to that of the program."""
@@ -53,6 +60,7 @@ class Constraints:
     needs_8_bits: Callable[[Node], bool] = lambda node: False  # in its operands
     rules: tuple[Rule, ...] = ()  # run before calibration, so that the tensors that they add are measured
     plain_blocks: bool = False  # packed weights have one positive scale a row, or with 4 bits a bfloat16 one a block
+    arriving_bits: Callable[[float], float] | None = None  # of a compressed weight, while so many products use one
     weight_limit: int = 127  # of layers other than depthwise ones
 
 

@@ -19,7 +19,8 @@ _FORESEEN = 9.0  # decibels; a prediction below this explains a ruined result
 
 def repair(laboratory: Laboratory) -> FormatTrial:
     options = laboratory.scheme.options
-    needed = NEEDED if options.min_snr is None else max(NEEDED, options.min_snr)
+    needed = options.up_to_enough(NEEDED)
+    needed = needed if options.min_snr is None else max(needed, options.min_snr)
     best = trial = laboratory.attempt(laboratory.plain)
     spent = 0.0
     for _ in range(_ROUNDS if options.repair else 0):

@@ -50,8 +50,8 @@ class _Repair:
 def aim(formats: Formats, spent: float) -> float:
     """The decibels up to which cheap repairs are still to be had."""
     if any(map(formats.is_owed, formats.groups)):
-        return OWED
-    return WANTED if spent < BUDGET else -math.inf
+        return formats.scheme.options.up_to_enough(OWED)
+    return formats.scheme.options.up_to_enough(WANTED) if spent < BUDGET else -math.inf
 
 
 class Round:
@@ -93,6 +93,7 @@ class Round:
         if not self.count and limit == math.inf:  # the host is the last resort
             self._choose([it for it in repairs if it.needs_host], self.needed, limit)
         self.formats.drop_useless()
+        self.formats.match_operands()
 
     def attempt(self) -> FormatTrial:
         return self.laboratory.attempt(self.formats, frozenset(self.paid_for), self.trial)

@@ -126,13 +126,13 @@ class Laboratory:
 
         quants = choose_scales(formats, spans, weight_step)
         conversion = Conversion(self.channels, Parameters(formats, gains, rounded, quants, {}))
-        trial = FormatTrial(formats, paid_for, conversion, self._judged(conversion), noise, offers)
+        trial = FormatTrial(formats, paid_for, conversion, self.judged(conversion), noise, offers)
         if not options.repair or len(self.statistics.kept) < _ENOUGH_FOR_MEANS or trial.judgement.snr > _CLEAN:
             return trial
         # This harms a network whose means are set by values that a ReLU then discards, so it is measured too.
         shifts = measure_drift(conversion, self.simulate(conversion.graph), self.statistics.kept)
         conversion = Conversion(self.channels, Parameters(formats, gains, rounded, quants, shifts))
-        corrected = replace(trial, conversion=conversion, judgement=self._judged(conversion))
+        corrected = replace(trial, conversion=conversion, judgement=self.judged(conversion))
         return min(trial, corrected, key=lambda it: it.judgement.noises().sum())
 
     def _spans(
@@ -149,7 +149,7 @@ class Laboratory:
                 spans[head], growths[source] = self.headroom.stretch(formats, head, spans[head], gains.get(head, 1.0))
         return spans, growths
 
-    def _judged(self, conversion: Conversion) -> Judgement:
+    def judged(self, conversion: Conversion) -> Judgement:
         simulation, judgement = self.simulate(conversion.graph), Judgement(conversion.formats.graph, self._labels)
         for call in progress(self.judged_calls, "measuring accuracy"):
             judgement.add(call.inputs, simulation.run(call.inputs), call.outputs)

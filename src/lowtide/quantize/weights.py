@@ -23,8 +23,17 @@ class Rounded(NamedTuple):
     shortfall: np.ndarray  # the mean of what each output has lost, for the bias to make up
 
 
-def round_weights(node: Node, gains: np.ndarray | None, covariance: Covariance | None, scheme: Scheme) -> Rounded:
-    """For inputs whose channels have these `gains`. `covariance` is of the inputs without them."""
+def round_weights(
+    node: Node,
+    gains: np.ndarray | None,
+    covariance: Covariance | None,
+    scheme: Scheme,
+    growths: np.ndarray | None = None,
+) -> Rounded:
+    """For inputs whose channels have these `gains`. `covariance` is of the inputs without them.
+
+    Each output's step is the finest that holds its weights, times its entry in `growths`.
+    """
     weights, groups, limit = weights_of(node).data, groups_of(node), scheme.weight_limit(node)
     real = weights.reshape(groups, len(weights) // groups, weights[0].size)
     gains = np.ones(groups * weights.shape[1], FLOAT32) if gains is None else gains
@@ -33,6 +42,7 @@ def round_weights(node: Node, gains: np.ndarray | None, covariance: Covariance |
     chunks = [np.s_[:, start : start + outputs] for start in range(0, real.shape[1], outputs)]
     peaks = np.concatenate([np.abs(real[chunk] / gains).max(-1, keepdims=True) for chunk in chunks], 1)
     scales = np.maximum((peaks if scheme.options.per_channel else np.full_like(peaks, peaks.max())) / limit, _TINY)
+    scales *= 1 if growths is None else growths.reshape(scales.shape)
 
     covariance = covariance if covariance and covariance.is_usable else None
     mean = covariance.mean if covariance else np.zeros((groups, real.shape[2]))
