@@ -10,7 +10,7 @@ import numpy as np
 
 from lowtide import compiler
 from lowtide.errors import VendorError
-from lowtide.ir import Graph, Quant, build
+from lowtide.ir import Graph, Node, Quant, TensorType, build, ops
 from lowtide.ir.evaluate import evaluate
 from lowtide.ir.rewrite import transform
 from lowtide.ir.types import INT8, INT16
@@ -112,3 +112,29 @@ def calls(graph, inputs, setting):
 def _noise(like):
     limits = np.iinfo(like.dtype)
     return np.random.default_rng(0).integers(limits.min, limits.max, like.shape, like.dtype, endpoint=True)
+
+
+def assert_faithful(graph, inputs, setting):
+    found = list(calls(graph, inputs, setting))
+    assert found and not [problem for call in found for problem in call.differences()], setting
+    return found
+
+
+def convolved(x, window, outputs=4, groups=1, scale=0.1):
+    values = np.random.default_rng(0).integers(-2, 3, (outputs, x.shape[1] // groups, window.size, window.size))
+    kernel = build.constant(values, quant=Quant(INT8, (scale,)))
+    return Node(ops.Conv((window, window), groups), [x, kernel], x.quant)
+
+
+def rescaled(x, factor=0.7):
+    return build.quantize(x, replace(x.quant, scales=(x.quant.scale * factor,)))
+
+
+def second_half(x, axis):
+    return build.slice_axis(x, axis, x.shape[axis] // 2, x.shape[axis] // 2)
+
+
+def quantized_case(dtype, shape, function):
+    quant = Quant(INT8, (0.03,), 5) if dtype == INT8 else Quant(INT16, (1e-4,))
+    x = build.placeholder("x", TensorType(shape, dtype, quant))
+    return Graph((x,), (function(x),)), [quant.quantize(np.random.default_rng(0).normal(size=shape))]

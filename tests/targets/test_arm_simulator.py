@@ -6,17 +6,13 @@ import numpy as np
 import pytest
 from support import npu
 from support.arm import U55, U85, Lowered
+from support.npu import assert_faithful, convolved, quantized_case, rescaled, second_half
 from support.random_layers import random_layers
 
 from lowtide.errors import InputError, VendorError
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32
 from lowtide.targets.ethos_u import vela, workarounds
-
-
-def assert_faithful(graph, inputs, setting):
-    calls = list(npu.calls(graph, inputs, setting))
-    assert calls and not [problem for call in calls for problem in call.differences()], setting
 
 
 @pytest.mark.parametrize("family", npu.MACS)
@@ -26,26 +22,12 @@ def test_random_layers_give_the_integers_of_the_reference_model(family):
         assert_faithful(npu.jostled(npu.quantized(graph, inputs, setting), seed), inputs, setting)
 
 
-def convolved(x, window, outputs=4, groups=1, scale=0.1):
-    values = np.random.default_rng(0).integers(-2, 3, (outputs, x.shape[1] // groups, window.size, window.size))
-    kernel = build.constant(values, quant=Quant(INT8, (scale,)))
-    return Node(ops.Conv((window, window), groups), [x, kernel], x.quant)
-
-
-def rescaled(x, factor=0.7):
-    return build.quantize(x, replace(x.quant, scales=(x.quant.scale * factor,)))
-
-
 def joined(x, y, axis):
     return build.concat([x, y], axis, x.quant)
 
 
 def normalized(x):
     return Node(ops.Normalize((x.rank - 1,), 1e-5), [x], x.quant)
-
-
-def second_half(x, axis):
-    return build.slice_axis(x, axis, x.shape[axis] // 2, x.shape[axis] // 2)
 
 
 def row_maxima(x):
@@ -106,12 +88,6 @@ FAULTS = {
     "widened maxima": (U85, INT8, (1, 4, 6, 6), widened_maxima),
     "scale of 48-bit sums": (U85, INT16, (1, 4, 5, 5), lambda x: rescaled(convolved(x, Sliding(1), scale=1.0))),
 }
-
-
-def quantized_case(dtype, shape, function):
-    quant = Quant(INT8, (0.03,), 5) if dtype == INT8 else Quant(INT16, (1e-4,))
-    x = build.placeholder("x", TensorType(shape, dtype, quant))
-    return Graph((x,), (function(x),)), [quant.quantize(np.random.default_rng(0).normal(size=shape))]
 
 
 def setting_for(target, dtype):
@@ -189,6 +165,12 @@ def test_a_long_transpose_takes_few_commands(shape, order):
     (call,) = npu.calls(*case, setting_for(U55, INT8))
     assert len(call.payload.data) < 2000
     np.testing.assert_array_equal(call.open()(*case[1])[0], case[1][0].transpose(order))
+
+
+def test_a_step_that_vela_names_no_source_for_is_counted():
+    case = quantized_case(INT8, (3, 5, 8), lambda x: Node(ops.ArgReduce("max", 1), [x]))
+    (call,) = assert_faithful(*case, setting_for(U55, INT8))
+    assert sum(cycles for _, cycles, _ in call.payload.steps) == call.payload.estimates["cycles"]
 
 
 def test_a_mask_that_is_an_output_still_selects():

@@ -12,9 +12,7 @@ from lowtide.ir import Node, ops
 from lowtide.ir.types import INT8, INT16, INT32
 from lowtide.passes.layout import channels_last
 from lowtide.passes.lower import Refusal
-from lowtide.targets.ethos_u import workarounds
-from lowtide.targets.ethos_u.maxima import rows_as_channels
-from lowtide.targets.ethos_u.transposes import quick_transpose, shorten_middle_axis
+from lowtide.targets.ethos_u import tuning
 from lowtide.targets.tosa.support import INTEGER_DTYPES, POOL_LIMITS, Support, kernel_of
 from lowtide.targets.tosa.tensors import MAX_AXIS, Tensor
 
@@ -120,17 +118,8 @@ _U55_POOL_LIMITS = replace(
     reductions=("sum", "mean", "max", "prod"),  # Vela crashes on some minima, so they become negated maxima
 )
 
-
-def _tune_for_u85(tensor: Tensor) -> Tensor:
-    return workarounds.for_u85(quick_transpose(rows_as_channels(tensor)))
-
-
-def _tune_for_u55(tensor: Tensor) -> Tensor:
-    return workarounds.for_u55(shorten_middle_axis(rows_as_channels(tensor)))
-
-
 U85 = Support(
-    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, _tune_for_u85
+    "an Ethos-U85", INTEGER_DTYPES, _POOL_LIMITS, lambda x: next(_shared_refusals(x), None), _layout, tuning.for_u85
 )
 U55 = Support(
     "an Ethos-U55 or U65",
@@ -138,5 +127,5 @@ U55 = Support(
     _U55_POOL_LIMITS,
     lambda x: next(_u55_refusals(x), None),
     _layout,
-    _tune_for_u55,
+    tuning.for_u55,
 )

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import configparser
 import csv
-import importlib.resources
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,50 +12,15 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from lowtide.errors import LowtideError, VendorError
+from lowtide.errors import VendorError
 from lowtide.formats.vela import Stream, StreamTensor
 from lowtide.runtime import worker
+from lowtide.targets.ethos_u.settings import Settings
 
 _KIB = 1024
 TABULATE_LAYERS = "--verbose-performance"
 READ_WEIGHTS_IN_PLACE = "--disable-buffering"
 FOR_LINUX = ("--separate-io-regions", "--cop-format=COP2")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Vela's options of the same names. `config` is an absolute path, or one among the files that come with it."""
-
-    accelerator_config: str
-    system_config: str
-    memory_mode: str
-    config: str
-    optimise: str
-    arena_cache_size: int | None
-
-    def __post_init__(self) -> None:
-        sections = configparser.ConfigParser()
-        try:
-            sections.read_string((importlib.resources.files("ethosu") / "config_files" / self.config).read_text())
-        except (OSError, UnicodeError, configparser.Error) as error:
-            raise LowtideError(f"cannot read the Vela configuration {self.config}: {error}") from error
-        for part, chosen in (("System_Config.", self.system_config), ("Memory_Mode.", self.memory_mode)):
-            offered = [name.removeprefix(part) for name in sections if name.startswith(part)]
-            if chosen not in offered:
-                raise LowtideError(f"Vela has no {part[:-1].lower()} {chosen!r}: choose from {', '.join(offered)}")
-        if self.optimise not in ("Performance", "Size"):
-            raise LowtideError(f"optimise must be 'Performance' or 'Size', not {self.optimise!r}")
-        if self.arena_cache_size is not None and (type(self.arena_cache_size) is not int or self.arena_cache_size < 0):
-            raise LowtideError(f"arena_cache_size must be a number of bytes, not {self.arena_cache_size!r}")
-
-    @property
-    def flags(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items() if value is not None]
-
-
-def config_path(path: str | os.PathLike[str] | None) -> str:
-    """The user's configuration file, or the one that comes with Vela."""
-    return str(Path(path).absolute()) if path else "Arm/vela.ini"
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lowtide.ir import Graph, Node, ops
-from lowtide.ir.types import BOOL, INT32
+from lowtide.ir.types import BOOL, INT8, INT16, INT32
 from lowtide.targets.ethos_u.fences import behind, fence, fenced, with_inputs
 from lowtide.targets.tosa.support import kernel_of
 from lowtide.targets.tosa.tensors import INT48, Tensor, apply, constant, reshape, shape_constant
@@ -17,7 +17,8 @@ from lowtide.targets.tosa.tensors import INT48, Tensor, apply, constant, reshape
 Workaround = Callable[[Tensor], Tensor]
 
 # What the NPU's registers hold.
-_MAX_DILATION, _MAX_PAD, _NPU_RANK = 2, 127, 4
+_MAX_DILATION, _MAX_PAD, NPU_RANK = 2, 127, 4
+_SUM_FACTORS = {INT8: 1 << 19, INT16: 1 << 14}  # by which a U55 multiplies the coarser operand of an addition
 
 _WINDOWS = ("CONV2D", "DEPTHWISE_CONV2D", "AVG_POOL2D", "MAX_POOL2D")
 _REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
@@ -67,13 +68,13 @@ def _keep_padding(tensor: Tensor) -> Tensor:
         is_spread = max(tensor.attributes.get("dilation", [1])) > _MAX_DILATION
         has_offsets = is_spread or any(tensor.attributes["pad"][::2])
     else:
-        has_offsets = tensor.operator == "PAD" and tensor.rank == _NPU_RANK
+        has_offsets = tensor.operator == "PAD" and tensor.rank == NPU_RANK
     return fenced(tensor, lambda x: behind(x).operator == "SLICE") if has_offsets else tensor
 
 
 def _keep_rank_of_slices(tensor: Tensor) -> Tensor:
     """Vela moves a slice past leading axes of 1. Above four axes, its sizes then meet the wrong ones of its reader."""
-    if tensor.operator != "RESHAPE" or tensor.rank <= _NPU_RANK:
+    if tensor.operator != "RESHAPE" or tensor.rank <= NPU_RANK:
         return tensor
     return fenced(tensor, lambda x: x.operator == "SLICE" and tensor.shape == (1,) * (tensor.rank - x.rank) + x.shape)
 
@@ -107,11 +108,13 @@ def _keep_offset_from_multipliers(tensor: Tensor) -> Tensor:
     return fenced(tensor, lambda x: multiplies(behind(x, _ABSORBED))) if tensor.operator in _JOINS else tensor
 
 
+def _factors(rescale: Tensor) -> np.ndarray:
+    multipliers, shifts = (np.asarray(operand.data, np.int32) for operand in rescale.inputs[1:3])
+    return np.asarray(np.ldexp(multipliers, -shifts))
+
+
 def _is_unit_rescale(x: Tensor) -> bool:
-    if x.operator != "RESCALE":
-        return False
-    multipliers, shifts = (np.asarray(operand.data, np.int64) for operand in x.inputs[1:3])
-    return np.array_equal(multipliers, 1 << shifts)
+    return x.operator == "RESCALE" and bool(np.all(_factors(x) == 1))
 
 
 def _keep_wider_range(absorbers: tuple[str, ...], tensor: Tensor) -> Tensor:
@@ -121,6 +124,17 @@ def _keep_wider_range(absorbers: tuple[str, ...], tensor: Tensor) -> Tensor:
     if _is_unit_rescale(tensor) or np.asarray(tensor.inputs[3].data).any():  # one with a zero point is not absorbed
         return tensor
     return fenced(tensor, lambda x: behind(x).operator in absorbers or _is_unit_rescale(behind(x)))
+
+
+def _is_one_pass_sum(x: Tensor) -> bool:
+    """Whether Vela makes one operation of an addition and its three rescales. It does not if two of them are equal."""
+    if x.operator != "RESCALE" or x.dtype == INT32 or x.inputs[0].operator not in ("ADD", "SUB"):
+        return False
+    a, b = x.inputs[0].inputs
+    if any(y.operator != "RESCALE" or y.inputs[0].data is not None for y in (a, b)):
+        return False
+    dtype, (low, high) = a.inputs[0].dtype, sorted(float(_factors(y).max()) for y in (a, b))
+    return dtype == b.inputs[0].dtype and dtype in _SUM_FACTORS and low < high == _SUM_FACTORS[dtype]
 
 
 def _becomes_product(x: Tensor) -> bool:
@@ -134,19 +148,19 @@ def _keep_offsets_from_rescales(tensor: Tensor) -> Tensor:
         return fenced(tensor, lambda x: behind(x).operator in ("SLICE", *_JOINS))
     # Where it has several readers, each gets a copy of the product, whose shapes a reshape sets at odds.
     if tensor.operator in ("SLICE", *_JOINS) or (tensor.operator == "RESHAPE" and tensor.dtype != INT32):
-        return fenced(tensor, lambda x: _becomes_product(behind(x)))
+        return fenced(tensor, lambda x: _becomes_product(behind(x)) and not _is_one_pass_sum(behind(x)))
     return tensor
 
 
 def _broadcast_first_operand(tensor: Tensor) -> Tensor:
     """A U55 broadcasts only its second operand. Vela fails to swap a single value that has more axes than the NPU."""
-    if tensor.rank <= _NPU_RANK or len(tensor.inputs) < 2 or tensor.operator in _JOINS:
+    if tensor.rank <= NPU_RANK or len(tensor.inputs) < 2 or tensor.operator in _JOINS:
         return tensor
     a, b = tensor.inputs[:2]
     if a.shape != (1,) * tensor.rank or b.shape != tensor.shape or b.size == 1:
         return tensor
-    shape = (math.prod(b.shape[: 1 - _NPU_RANK]), *b.shape[1 - _NPU_RANK :])
-    return reshape(with_inputs(tensor, reshape(a, (1,) * _NPU_RANK), reshape(b, shape), shape=shape), tensor.shape)
+    shape = (math.prod(b.shape[: 1 - NPU_RANK]), *b.shape[1 - NPU_RANK :])
+    return reshape(with_inputs(tensor, reshape(a, (1,) * NPU_RANK), reshape(b, shape), shape=shape), tensor.shape)
 
 
 def _is_unscaled_sum(x: Tensor) -> bool:
