@@ -51,7 +51,7 @@ def labelled_images(folder: Path) -> list[tuple[Path, int]]:
     return [(paths[place], label(paths[place])) for place in np.random.default_rng(0).permutation(len(paths))]
 
 
-def _prepared(model: Any, paths: Sequence[Path]) -> list[np.ndarray]:
+def prepared(model: Any, paths: Sequence[Path]) -> list[np.ndarray]:
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     return [transform(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))[None].numpy() for path in paths]
 
@@ -96,7 +96,7 @@ def _contenders(
         yield "ExecuTorch", partial(_executorch, model, calibration)
 
 
-def _figures(logits: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> list[str]:
+def figures_of(logits: np.ndarray, exact: np.ndarray, labels: np.ndarray) -> list[str]:
     """The signal leaves out the logits' mean, which no prediction depends on."""
     answers, mean = logits.argmax(1), exact.mean()
     agreement, snr = (answers == exact.argmax(1)).mean(), signal_to_noise(logits - mean, exact - mean)
@@ -135,15 +135,15 @@ def main(
     )
     for name in network or NETWORKS:
         model = timm.create_model(name, pretrained=True).eval()
-        arrays = _prepared(model, [path for path, _ in chosen])
+        arrays = prepared(model, [path for path, _ in chosen])
         tests = arrays[calibration:]
         exact = np.concatenate([model(torch.from_numpy(image)).numpy() for image in tests])
-        print(f"| {name} | float | {_figures(exact, exact, labels)[0]} | | | | |", flush=True)
+        print(f"| {name} | float | {figures_of(exact, exact, labels)[0]} | | | | |", flush=True)
         for label, build in _contenders(model, arrays[:calibration], target or ["cpu", "xnnpack"], peers):
             start = time.perf_counter()
             classify = build()
             seconds = time.perf_counter() - start
-            figures = _figures(np.concatenate(list(map(classify, tests))), exact, labels)
+            figures = figures_of(np.concatenate(list(map(classify, tests))), exact, labels)
             is_timed = speed and isinstance(classify, lowtide.Program)
             slowdown = _slowdown(classify, model, arrays[:calibration]) if is_timed else ""
             print(f"| | {' | '.join([label, *figures])} | {seconds:.0f} | {slowdown} |", flush=True)
