@@ -14,7 +14,10 @@ import lowtide
 from lowtide import compiler
 from lowtide.errors import FormatError, VendorError
 from lowtide.formats import pte, vela
+from lowtide.ir import Graph, Quant, TensorType, build
+from lowtide.ir.evaluate import evaluate
 from lowtide.ir.signature import Signature
+from lowtide.ir.types import INT8, INT16
 from lowtide.runtime import worker
 from lowtide.targets import get_target
 from lowtide.targets.placement import place
@@ -164,3 +167,22 @@ def test_threads_share_a_tosa_program(exported):
     with ThreadPoolExecutor(3) as pool:
         for x, y in zip(inputs, pool.map(program, inputs), strict=True):
             np.testing.assert_allclose(y, exported.module()(x).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_a_sum_of_8_and_16_bits_costs_one_pass_more_than_one_of_16_bits(target):
+    def added(left):
+        quants = left, Quant(INT16, (0.0004,))
+        inputs = [
+            build.placeholder(name, TensorType((1, 32, 32, 16), q.dtype, q))
+            for name, q in zip("ab", quants, strict=True)
+        ]
+        graph = Graph(tuple(inputs), (build.binary("add", *inputs, Quant(INT8, (0.15,), 3)),))
+        placement = place(graph, get_target(target, "int8"))
+        return graph, compiler.serialize(compiler.emit(placement, Signature.flat(["a", "b"], 1), "int8"))
+
+    (graph, mixed), (_, alike) = added(Quant(INT8, (0.05,), -20)), added(Quant(INT16, (0.0002,)))
+    assert mixed.report.to_dict()["estimates"]["cycles"] < 2.5 * alike.report.to_dict()["estimates"]["cycles"]
+    numbers = np.random.default_rng(0)
+    arrays = [numbers.integers(*node.quant.limits, node.shape, node.dtype) for node in graph.inputs]
+    np.testing.assert_allclose(mixed(*arrays), evaluate(graph, arrays)[0], rtol=0, atol=1)

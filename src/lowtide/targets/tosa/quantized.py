@@ -50,9 +50,21 @@ def _common_step(node: Node) -> float:
     return max(quant_of(source).scale for source in node.inputs) / 2**bits
 
 
+def _in_16_bits(x: Tensor, quant: Quant) -> tuple[Tensor, Quant]:
+    wide = Quant(INT16, quant.scales)
+    return requantize(x, quant, wide), wide
+
+
 def comparable(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     left, right = map(quant_of, node.inputs)
     step = None if left.scale == right.scale else _common_step(node)
+    return widen(a, left, step), widen(b, right, step)
+
+
+def _terms(a: Tensor, left: Quant, b: Tensor, right: Quant, step: float) -> tuple[Tensor, Tensor]:
+    """In multiples of `step`. An Ethos-U adds operands of one width in one pass, and others in five."""
+    if {left.dtype, right.dtype} == {INT8, INT16}:
+        (a, left), (b, right) = _in_16_bits(a, left), _in_16_bits(b, right)
     return widen(a, left, step), widen(b, right, step)
 
 
@@ -60,7 +72,7 @@ def _factors(a: Tensor, left: Quant, b: Tensor, right: Quant) -> tuple[Tensor, T
     """Without their zero points. An Ethos-U multiplies 16-bit ones in one pass, and 32-bit ones slowly."""
     if INT16 not in (left.dtype, right.dtype) or INT32 in (left.dtype, right.dtype):
         return widen(a, left), widen(b, right)
-    return requantize(a, left, Quant(INT16, left.scales)), requantize(b, right, Quant(INT16, right.scales))
+    return _in_16_bits(a, left)[0], _in_16_bits(b, right)[0]
 
 
 def binary(node: Node, op: ops.Binary, a: Tensor, b: Tensor) -> Tensor:
@@ -77,7 +89,7 @@ def binary(node: Node, op: ops.Binary, a: Tensor, b: Tensor) -> Tensor:
             return narrow(elementwise("MUL", *_factors(a, left, b, right)), left.scale * right.scale, result)
         case "add" | "sub":
             step = _common_step(node)
-            return narrow(elementwise(op.function.upper(), widen(a, left, step), widen(b, right, step)), step, result)
+            return narrow(elementwise(op.function.upper(), *_terms(a, left, b, right, step)), step, result)
         case "maximum" | "minimum":
             # The order of stored values is that of the real ones, so the zero point can stay in them.
             stored = replace(result, zero_point=0)
