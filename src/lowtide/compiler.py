@@ -25,6 +25,7 @@ from lowtide.passes.control import simplify_throughout, without_scans
 from lowtide.program import Program
 from lowtide.quantize import Accuracy, Quantization, Scheme, is_quantized, quantize
 from lowtide.quantize.heads import head_of, with_head
+from lowtide.quantize.heap import release_freed_memory
 from lowtide.quantize.packing import BITS, Packer, packed_precision
 from lowtide.quantize.streams import StreamCalibration, with_own_types
 from lowtide.runtime.preprocessing import Preprocessing
@@ -91,7 +92,8 @@ def compile(
                 placed[name] = Placed(place(graph, chosen, rewrites), signature, accuracy, source.images)
     with collector_paused():
         emitted = emit_methods({name: placed[name] for name in sources}, precision)
-        del graph, placed, shared  # so that their weights are not held beside both the payloads and the file
+        del graph, accuracy, placed, shared  # so that their weights are not held beside the payloads and the file
+        release_freed_memory()
         return serialize(emitted)
 
 

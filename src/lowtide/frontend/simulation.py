@@ -21,8 +21,11 @@ from lowtide.ir.rewrite import bound
 from lowtide.ir.sizes import sizes_of
 from lowtide.ir.types import FLOAT32
 from lowtide.quantize.calibrate import Observer
+from lowtide.quantize.heap import release_freed_memory
 
 Value: TypeAlias = torch.Tensor | np.ndarray  # a tensor if its real values are float32
+
+_MANY_WEIGHTS = 1 << 19
 
 
 class Simulation:
@@ -129,6 +132,7 @@ class _Weights:
 
     def track(self, node: Node, value: torch.Tensor) -> Any:
         """Gives the value a `grad_fn` that does not refer to it."""
+        _release_before(node)
         self._nodes[value.add_(torch.zeros((), requires_grad=True)).grad_fn] = node
         return value.grad_fn
 
@@ -140,7 +144,14 @@ class _Weights:
         if isinstance(packed, torch.Tensor):
             return packed
         node, *view = packed
+        _release_before(node)
         return torch.as_tensor(_stored_value(node, node.data)).as_strided(*view)
+
+
+def _release_before(weights: Node) -> None:
+    """The activations that a backward pass keeps would otherwise pin the pages of every layer's float weights."""
+    if weights.data.size >= _MANY_WEIGHTS:
+        release_freed_memory()
 
 
 @contextmanager
