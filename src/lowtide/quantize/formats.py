@@ -103,6 +103,11 @@ class Formats:
         """Whether 16 bits would only give a group the accuracy that it has anyway where there is a float unit."""
         return head in self._delicate and self.wider(head) == INT16
 
+    def is_summand(self, head: Node) -> bool:
+        """Whether 16 bits would stand in for the registers in which `cpu` adds a layer's result to another tensor."""
+        is_only_added = all(function_of(reader) in ("add", "sub") for reader in self.readers(head))
+        return is_layer(head) and is_only_added and self.wider(head) == INT16
+
     def widen(self, head: Node, dtype: DType) -> None:
         self._store(head, dtype)
         self.widened[Site(head, False)] = dtype
