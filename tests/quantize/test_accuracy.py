@@ -108,6 +108,12 @@ def test_the_report_says_what_new_data_gets(target):
     assert f"Accuracy: {accuracy['snr_db']:.1f} dB against float, on 5 held-out samples" in program.report.summary()
 
 
+@pytest.mark.parametrize("count", [1, 4, 8])
+def test_a_figure_from_very_few_samples_says_that_it_may_be_far_too_high(count):
+    summary = compiled(nn.Conv2d(4, 4, 3), draws(count, (1, 4, 8, 8))).report.summary()
+    assert ("new inputs can be 20 dB worse" in summary) == ("too few samples" in summary) == (count < 5)
+
+
 def test_few_samples_are_all_calibrated_on_and_an_easy_model_is_not_widened():
     accuracy = compiled(nn.Conv2d(4, 4, 3), draws(3, (2, 4, 8, 8))).report.to_dict()["accuracy"]
     assert (accuracy["samples"], accuracy["held_out"], accuracy["widened"]) == (6, False, [])

@@ -38,12 +38,17 @@ def leaders(layers: list[Data], key: str) -> list[int]:
     return [at for at in heapq.nlargest(_MOST_LEADERS, values, values.__getitem__) if values[at] > least]
 
 
+def _has_few_samples(measured: Data) -> bool:
+    return not measured["held_out"] and 0 < measured["samples"] < _LEAST_SAMPLES
+
+
 def measurement(measured: Data) -> str:
     worst = min(measured["outputs"], key=measured["outputs"].get, default="")
     where = f" at worst, in {worst}," if len(measured["outputs"]) > 1 else ""
     samples = counted(measured["samples"], "held-out sample" if measured["held_out"] else "calibration sample")
     how = f"on {samples}" if measured["samples"] else "estimated on random inputs"
-    return f"{measured['snr_db']:.1f} dB{where} against float, {how}"
+    doubt = "; new inputs can be 20 dB worse" if _has_few_samples(measured) else ""
+    return f"{measured['snr_db']:.1f} dB{where} against float, {how}{doubt}"
 
 
 def accuracy(data: Data) -> Finding:
@@ -68,7 +73,7 @@ def accuracy(data: Data) -> Finding:
         return Finding(Grade.BAD, f"ruined accuracy ({figure})", figure, why, advice)
     if snr < _GOOD_SNR:
         return Finding(Grade.DOUBTFUL, f"poor accuracy ({figure})", figure, why, advice)
-    if not measured["held_out"] and measured["samples"] < _LEAST_SAMPLES:
+    if _has_few_samples(measured):
         advice = "So few samples can make this figure far too high. Calibrate on more."
         return Finding(Grade.DOUBTFUL, "accuracy judged on too few samples", figure, why, advice)
     return Finding(Grade.GOOD, f"good accuracy ({figure})", figure, why)
