@@ -80,6 +80,24 @@ def test_any_gains_that_the_ties_allow_keep_the_function(constraints, monkeypatc
     assert equalized > 25
 
 
+@pytest.mark.parametrize("target", ["cpu", "xnnpack"])
+def test_a_float_gate_takes_up_the_gains_of_its_features(target):
+    expand, gate, head = nn.Conv2d(4, 16, 1), nn.Conv2d(4, 16, 1), nn.Conv2d(16, 8, 1)
+    sizes = torch.logspace(-1, 2, 16)
+    expand.weight.data *= sizes[:, None, None, None]
+    expand.bias.data *= sizes
+    head.weight.data /= sizes[:, None, None]
+
+    def excite(expand, gate, head, x):
+        return head(expand(x).relu() * gate(x.mean((2, 3), keepdim=True)).exp())
+
+    model, batches = Function(excite, expand, gate, head), draws(17, (1, 4, 16, 16))
+    assert quality(model, batches, target, repair=False, min_snr=None) < 15
+    program, ours, true = compiled(model, batches, target)
+    assert signal_to_noise(ours, true) > 27
+    assert program.report.to_dict()["accuracy"]["widened"] == []
+
+
 @pytest.mark.parametrize("target", ONE_OF_EACH_KIND)
 def test_unlike_ranges_joined_for_a_layer(target):
     large, small, head = nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 1), nn.Conv1d(16, 8, 1)
@@ -112,7 +130,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("target", ONE_OF_EACH_KIND)
-@pytest.mark.parametrize(("fill", "reader"), zip([-1e9, -300.0, -torch.inf, -1e4], READERS, strict=True))
+@pytest.mark.parametrize(("fill", "reader"), list(zip([-1e9, -300.0, -torch.inf, -1e4], READERS, strict=True)))
 @pytest.mark.parametrize("calibration_masks", [True, False])
 def test_any_mask_before_any_reader(fill, reader, target, calibration_masks):
     model = Function(lambda layer, x, keep: READERS[reader](layer(x).masked_fill(~keep, fill)), nn.Linear(8, 8))
@@ -213,6 +231,7 @@ def test_integers_that_are_amounts_may_be_a_little_off(scale, dtype, target):
     assert dtype == torch.int64 or program.report.to_dict()["accuracy"]["widened"] == []
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("target", ["cpu", "openvino"])
 def test_a_nan_that_is_not_selected_does_no_harm(target):
     model = Function(lambda layer, x: layer(torch.where(x > 0, x.sqrt(), 0.0)), nn.Linear(8, 8))

@@ -13,7 +13,7 @@ from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.quantize.blame import Rounding
 from lowtide.quantize.channels import Channels
 from lowtide.quantize.formats import Site
-from lowtide.quantize.gates import can_gate, gated
+from lowtide.quantize.gates import can_gate, gated, gating_operands
 from lowtide.quantize.layers import Parameters
 from lowtide.quantize.ranges import Range, possible_range
 from lowtide.quantize.roles import PRODUCTS, function_of, is_layer, is_tap, real_operands, variables
@@ -71,8 +71,16 @@ class Conversion:
             self.made[node] = self._integer(node)
         elif is_tap(node):
             self.made[node] = self._stored(node, self._real(node.inputs[0]))
+        elif (gating := gating_operands(node, self.channels)) and (node in self.gains or gating[0] in self.gains):
+            self.made[node] = self._float_gating(node, *gating)
         else:
             self.made[node] = self._stored(node, node.with_inputs(list(map(self._real, node.inputs))))
+
+    def _float_gating(self, node: Node, features: Node, gate: Node) -> Node:
+        """The gate is far smaller than the features, so it takes up the gains on both sides."""
+        factors = build.binary("mul", self._real(gate), build.constant(self._gains(node) / self._gains(features)))
+        product = build.binary("mul", build.cast(self.made[features], FLOAT32), factors)
+        return build.quantize(product, self.quants.get(node))
 
     def _real(self, node: Node) -> Node:
         """The tensor's true values."""

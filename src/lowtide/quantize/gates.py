@@ -7,7 +7,7 @@ import numpy as np
 from lowtide.ir import Node, Quant, Sliding, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16
 from lowtide.quantize.channels import Channels
-from lowtide.quantize.roles import function_of
+from lowtide.quantize.roles import function_of, variables
 
 GATE_PASSES = 3  # what this form costs beyond the plain function
 _UNIT = {INT8: Quant(INT8, (1 / 255,), -128), INT16: Quant(INT16, (1 / 32767,))}  # from 0 to 1
@@ -16,6 +16,17 @@ _LOGITS = {INT8: Quant(INT8, (6.25 / 127,)), INT16: Quant(INT16, (11 / 32767,))}
 
 def can_gate(node: Node, channels: Channels) -> bool:
     return function_of(node) in ("silu", "hardswish") and node.rank in (3, 4) and channels.axes.get(node) == 1
+
+
+def gating_operands(node: Node, channels: Channels) -> tuple[Node, Node] | None:
+    """For a product of features and one computed factor a channel, as in squeeze and excitation, those two."""
+    if function_of(node) != "mul" or len(variables(node)) != 2 or (axis := channels.axes.get(node)) is None:
+        return None
+    for features, gate in (node.inputs, node.inputs[::-1]):
+        is_smaller = gate.shape != node.shape and gate.shape[axis] == node.shape[axis]
+        if is_smaller and features.shape == node.shape and channels.axes.get(features) == axis:
+            return features, gate
+    return None
 
 
 def gated(function: str, x: Node, gains: np.ndarray, quant: Quant) -> Node:

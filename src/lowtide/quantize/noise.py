@@ -11,7 +11,7 @@ import numpy as np
 from lowtide.ir import Node, ops
 from lowtide.quantize.channels import Channels, layer_axis
 from lowtide.quantize.formats import Formats, Site
-from lowtide.quantize.ranges import Bounds
+from lowtide.quantize.ranges import HUGE, Bounds
 from lowtide.quantize.roles import groups_of, is_depthwise, is_layer, is_tap, real_operands, weights_of
 from lowtide.quantize.scales import quant_for
 from lowtide.quantize.sensitivity import Sensitivity
@@ -76,7 +76,8 @@ class NoiseModel:
             plain = self.sensitivity.rows[head] * _UNIFORM_VARIANCE
         is_narrow = formats.dtypes[head] == formats.scheme.dtype and formats.is_integer(head)
         fixed = sum(self.sensitivity.constants.get(source, 0) for source in real_operands(head)) * is_narrow
-        return Source(Site(head, False), group, np.maximum(-lows, highs), response, float(plain), fixed)
+        reach = np.maximum(-lows, highs).clip(max=HUGE)  # rows that are rounded as they come may have no bound
+        return Source(Site(head, False), group, reach, response, float(plain), fixed)
 
     def _own_response(self, formats: Formats, node: Node, head: Node) -> np.ndarray:
         """Without what a tap, which counts as a rounding of its own, passes on."""

@@ -18,7 +18,7 @@ from lowtide.ir.types import FLOAT32
 from lowtide.quantize.channels import Channels, carried_axis, layer_axis
 from lowtide.quantize.costs import FLOAT_PASS, Costs
 from lowtide.quantize.formats import Formats
-from lowtide.quantize.gates import GATE_PASSES, can_gate
+from lowtide.quantize.gates import GATE_PASSES, can_gate, gating_operands
 from lowtide.quantize.ranges import Bounds
 from lowtide.quantize.roles import function_of, is_layer, is_relu, is_tap, variables, weights_of
 
@@ -92,8 +92,9 @@ class Ties:
             for bias in node.inputs[2:]:
                 self._convert(bias)
         elif not self.formats.is_integer(node):
+            gating = gating_operands(node, self.channels)
             for tensor in (*node.inputs, node):
-                self._convert(tensor)
+                self._convert(tensor, is_free=gating is not None and tensor is not gating[1])
         elif not takes_up_gains(node, self.formats):
             passed = self._passed_on(node)
             for source in node.inputs:
@@ -145,7 +146,7 @@ class Ties:
             self._equal += [(self.ids[source], ids) for source in operands]
         self._neighbours += [(source, node) for source in operands]
 
-    def _convert(self, node: Node) -> None:
+    def _convert(self, node: Node, is_free: bool = False) -> None:
         """The tensor is wanted in its true values, or arrives in them."""
         scheme = self.formats.scheme
         if node not in self.ids:
@@ -154,7 +155,7 @@ class Ties:
             self._pin(node)
         elif scheme.constraints.integer_only:
             self._on_host.add(node)
-        if not scheme.constraints.fuses:
+        if not (scheme.constraints.fuses or is_free):
             self._paid[node] += FLOAT_PASS * self.costs.sizes[node]
 
     def _pin(self, *nodes: Node) -> None:
