@@ -38,6 +38,8 @@ def winograd_case(images, channels, columns, sizes, kernel):
 @pytest.mark.parametrize(("outputs", "taps"), [(m, r) for r in (3, 4, 5, 7) for m in range(1, LARGEST + 2 - r)])
 def test_transforms_compute_a_correlation(outputs, taps):
     class Number(float):
+        is_float = True
+
         def fma(self, factor, addend):
             return Number(self * factor + addend)
 

@@ -28,6 +28,7 @@ class MachineModel:
     # Vector instructions a cycle.
     arithmetic_rate: float = 2
     load_rate: float = 2
+    pairs_products: bool = False  # it has adders of its own, and was measured to gain from the paired microkernel
 
     # Cycles.
     multiply_add_latency: float = 4

@@ -144,16 +144,14 @@ class X86(InstructionSet):
     def model(self, cpu: str) -> MachineModel:
         model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
         # Alone, a Zen 5 core reads 10 bytes of memory a cycle. Others take their share of that.
-        return replace(model, prefetched_rate=6) if cpu == "znver5" else model
+        return replace(model, prefetched_rate=6, pairs_products=True) if cpu == "znver5" else model
 
     @cached_property
     def integer_microkernel(self) -> Microkernel:
         floats = self.float_microkernel
         if self._has_vnni:
             return replace(floats, left=UINT8, right=INT8, depth=4, instruction=_dot_of_bytes)
-        if "avx2" in self.features:
-            return self._of_words(Microkernel)
-        return super().integer_microkernel
+        return self._of_words(Microkernel)
 
     def packed_microkernel(self, bits: int) -> Microkernel:
         if self._has_vnni:
@@ -167,13 +165,13 @@ class X86(InstructionSet):
         return kind(self.lanes, self.registers, self.row_pointers, INT16, INT16, 2, dot, instructions)
 
     def other_microkernels(self, cpu: str) -> list[Microkernel]:
-        found = [self._of_words(Microkernel), self._of_words(LongSums)] if "avx2" in self.features else []
+        found = [self._of_words(Microkernel), self._of_words(LongSums)]
         # Intel's cores take longer over this dot product than over two multiply-adds.
         if "avx512bf16" in self.features and cpu.startswith("znver"):
             floats = self.float_microkernel
             found.append(replace(floats, left=BFLOAT16, right=BFLOAT16, depth=2, instruction=_dot_of_bfloat16))
-        # Zen has two adders of its own. With AVX2's few registers, a tile would wait for its loads instead.
-        if self._has_avx512 and cpu.startswith("znver"):
+        # With AVX2's few registers, a tile would wait for its loads instead.
+        if self._has_avx512 and self.model(cpu).pairs_products:
             found.append(PairedMicrokernel(self.lanes, self.registers, self.row_pointers))
         if "amx-tile" in self.features:
             for left, right, dot in ((UINT8, INT8, _dot_of_bytes), (BFLOAT16, BFLOAT16, _dot_of_bfloat16)):

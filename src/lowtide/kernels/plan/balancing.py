@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lowtide.ir.dims import static
 from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.abi import Region
@@ -27,6 +28,8 @@ _LEAST_FACTOR = 2.0**-100
 _MOST_SPREAD = 16  # the mean square of a term's or a column's weights, when their mean size is one. It is 1.6 if normal
 _SMALL_WEIGHT = 1 / 64
 _MOST_SMALL_WEIGHTS = 0.1
+_ABSENT_WEIGHT = 2.0**-14
+_MOST_ABSENT_WEIGHTS = 5e-4  # ten times what chance gives
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Balancing:
     @staticmethod
     def of(factors: View, rows: int, lanes: int, cycles: float) -> Balancing:
         """Rows are an odd number of vectors apart, which spreads them over the cache's sets."""
-        stride, count = (factors.shape[1] // lanes | 1) * lanes, align(rows, lanes) + lanes
+        stride, count = (static(factors.shape[1]) // lanes | 1) * lanes, align(rows, lanes) + lanes
         memory = dense((2 * count + rows * stride,), FLOAT32, region=Region.THREAD)
         balanced = replace(memory, offset=2 * count, shape=(rows, stride), strides=(stride, 1))
         return Balancing(factors, balanced, memory.sliced(0, 0, count), memory.sliced(0, count, count), cycles)
@@ -85,18 +88,20 @@ def _normalize(sizes: np.ndarray, axis: int) -> np.ndarray:
     return means
 
 
-def can_balance(filters: np.ndarray) -> bool:
+def can_balance(filters: np.ndarray, *, meets_steps: bool = False) -> bool:
     """Whether weights, output channels first, are dense.
 
     Each output takes rounding errors in proportion to its whole row. With sparse weights, a large input would so spoil
-    outputs that have nothing to do with it.
+    outputs that have nothing to do with it. A few zeros do no harm if the input is quantized, and so has no outliers.
     """
     sizes = np.abs(filters.reshape(len(filters), -1), dtype=FLOAT32)
     with np.errstate(invalid="ignore", over="ignore"):
         live = [np.count_nonzero(_normalize(sizes, axis) > _LEAST_FACTOR) for axis in (-1, -2, -1)]
         spreads = (np.einsum(f"ct,ct->{axis}", sizes, sizes) / sizes.shape[1 - at] for at, axis in enumerate("ct"))
         is_even = all(spread.max() <= _MOST_SPREAD for spread in spreads)
-    return is_even and np.count_nonzero(sizes > _SMALL_WEIGHT) >= (1 - _MOST_SMALL_WEIGHTS) * live[0] * live[1] > 0
+    limits = [(_SMALL_WEIGHT, _MOST_SMALL_WEIGHTS), *[(_ABSENT_WEIGHT, _MOST_ABSENT_WEIGHTS)] * (not meets_steps)]
+    count = int(live[0] * live[1])
+    return is_even and all(np.count_nonzero(sizes > size) >= (1 - share) * count > 0 for size, share in limits)
 
 
 def _powers_of_two(sizes: np.ndarray) -> np.ndarray:

@@ -59,10 +59,9 @@ def _taps(steps: np.ndarray, lanes: int) -> View:
 
 
 def _affine(formula: Formula, x: View, filters: Filters, lanes: int) -> View:
-    source, result = x.quant, formula.output.quant if formula.integer_limits else None
+    source, (gain, shift) = x.quant, formula.folding
     steps, scales, bias = filters.values, filters.scales, filters.dense_bias
     assert source and scales is not None
-    gain, shift = (1 / result.scale, result.zero_point) if result else (1.0, 0)
 
     def content() -> np.ndarray:
         factors = (scales * (source.scale * gain)).astype(np.float32)

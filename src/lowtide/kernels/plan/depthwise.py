@@ -46,12 +46,10 @@ def _skipped_taps(window: Sliding, length: int) -> np.ndarray:
 
 def _packed(formula: Formula, x: View, weight: np.ndarray, bias: np.ndarray, lanes: int) -> View:
     """For each vector of channels: the bias, then every tap."""
-    channels, result = len(weight), formula.output.quant if formula.integer_limits else None
+    channels, (gain, shift) = len(weight), formula.folding
 
     def content() -> np.ndarray:
-        taps, start = weight * x.quant.scale if x.quant else weight, bias
-        if result:
-            taps, start = taps / result.scale, bias / result.scale + result.zero_point
+        taps, start = weight * (gain * (x.quant.scale if x.quant else 1)), bias * gain + shift
         rows = np.concatenate([start.reshape(channels, 1), taps.reshape(channels, -1)], axis=1)
         return np.pad(rows, [(0, -channels % lanes), (0, 0)]).reshape(-1, lanes, rows.shape[1]).swapaxes(1, 2)
 

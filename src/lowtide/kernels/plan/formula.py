@@ -119,6 +119,12 @@ class Formula:
             low, high = min(max(low, floor), ceiling), min(max(high, floor), ceiling)
         return low, high
 
+    @property
+    def folding(self) -> tuple[float, int]:
+        """The factor and then the offset that a kernel folds into its constants: see `integer_limits`."""
+        quant = self.output.quant if self.integer_limits else None
+        return (1 / quant.scale, quant.zero_point) if quant else (1.0, 0)
+
     @cached_property
     def is_finite(self) -> bool:
         """Whether it starts from quantized values, and so can never meet a NaN."""

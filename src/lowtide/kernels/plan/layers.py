@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from lowtide.kernels.plan.stage import Access, Reach, in_step
 from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.plan.winograd.choice import can_transform, choose_tiling
+from lowtide.kernels.plan.winograd.exact import SUM_BITS, multiplies_words, spare_bits
 from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
@@ -129,7 +131,8 @@ def plan_conv(context: Context, group: Group, node: Node) -> None:
         _plan_depthwise(context, formula, node, x, windows)
         return
     microkernel = choose_microkernel(node, context.processor)
-    may_transform = is_constant and groups == 1 and can_transform(microkernel)
+    has_transforms = can_transform(microkernel) or (multiplies_bytes(node) and multiplies_words(microkernel))
+    may_transform = is_constant and groups == 1 and has_transforms
     if not (may_transform and _try_winograd(context, formula, node, x, windows, microkernel)):
         _plan_direct(context, formula, node, x, windows, groups, microkernel)
 
@@ -156,15 +159,20 @@ def _try_winograd(
         return False
     flat_windows = plane_windows(windows)
     channels = node.inputs[1].data[0].size // math.prod(window.size for window in flat_windows)
-    tiling = choose_tiling(context.processor, flat.output.shape, channels, flat_windows, microkernel)
+    choose = partial(choose_tiling, context.processor, flat.output.shape, channels, flat_windows, microkernel)
+    if microkernel.is_integer:  # the weights are read only if the layer could gain
+        tiling = choose(SUM_BITS) and x.quant and choose(spare_bits(node.inputs[1].data, x.quant))
+    else:
+        tiling = choose()
     # Frames become images, which strides can say only if they go on evenly from one video to the next.
     is_ragged = x.shape[0] not in (1, flat.output.shape[0]) and not windows[0].is_identity
     if tiling is None or is_ragged:
         return False
     if needs_depth_padding(windows):
-        x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], context.processor.isa.float_microkernel)
-    filters = Filters.of(node, as_stored=False)
-    planes = as_planes(flat, context.with_innermost(x, [1]), filters.values, filters.dense_bias, windows)
+        reader = microkernel if microkernel.is_integer else context.processor.isa.float_microkernel
+        x = _padded(context, x, [windows[0], Sliding(1), Sliding(1)], reader)
+    filters = Filters.of(node, as_stored=microkernel.is_integer)
+    planes = as_planes(flat, context.with_innermost(x, [1]), filters, windows)
     if planes:
         context.add(*winograd_stages(planes, tiling, microkernel, context.processor))
     return planes is not None

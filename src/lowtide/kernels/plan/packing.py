@@ -24,7 +24,7 @@ class Matrices:
 
     With `scales`, the values are int8 steps. With `has_gaps`, a negative zero stands where there is no weight at all.
     `panels` has each way in which the values are packed so far, for layers that share a weight. `filters` are the
-    layer's own weights, output channels first.
+    layer's own weights, output channels first. With `meets_steps`, the layer's input is quantized.
     """
 
     shape: tuple[int, int, int]
@@ -34,6 +34,7 @@ class Matrices:
     has_gaps: bool = False
     panels: dict[Hashable, View] = field(default_factory=dict)
     filters: np.ndarray | None = None
+    meets_steps: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,15 @@ def padded_vectors(shape: Sequence[int], values: Callable[[], np.ndarray], lanes
 
 
 def pack_matrices(
-    matrices: Matrices, microkernel: Microkernel, run: int, block: int, left: Quant | None, result: Quant | None
+    matrices: Matrices, microkernel: Microkernel, run: int, block: int, left: Quant | None, folding: tuple[float, int]
 ) -> Packed:
     """The views that will hold them. The innermost loop has `run` terms, and a tile `block` columns.
 
-    With `result`, sums come out in its steps, from its zero point.
+    `folding` is that of the product's formula.
     """
     batches, _, columns = matrices.shape
     shape = microkernel.packed_shape(matrices.shape, run)
-    gain, shift = (1 / result.scale, result.zero_point) if result else (1.0, 0)
-
+    gain, shift = folding
     factor = 1.0 if left else gain
 
     def fill(panels: np.ndarray) -> None:
@@ -85,7 +85,7 @@ def pack_matrices(
     fresh = filled_weights((math.prod(shape),), microkernel.right, fill)
     panels = matrices.panels.setdefault((microkernel, run, block, factor), fresh)
     if left is None:
-        return Packed(panels, shape[2], offsets if result or matrices.bias is not None else None, None)
+        return Packed(panels, shape[2], offsets if shift or matrices.bias is not None else None, None)
     scales = matrices.scales
     assert scales is not None
     excess = left.zero_point + microkernel.left_shift

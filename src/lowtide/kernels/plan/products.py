@@ -165,7 +165,9 @@ def _paired_plan(product: Product, processor: Processor, plain: Tile) -> Product
     cycles, plain_cycles = (with_weights(model, it.cycles, terms * right.shape[2] * 4) for it in (tile, plain))
     shape, block = _shape(product, steps), tile.vectors * microkernel.lanes
     is_packed = (microkernel, block) in right.panels  # for an earlier layer with the same weights
-    if cycles > _WORTH_PAIRING * plain_cycles or not (is_packed or can_balance(right.filters)):
+    if cycles > _WORTH_PAIRING * plain_cycles:
+        return None
+    if not (is_packed or can_balance(right.filters, meets_steps=right.meets_steps)):
         return None
     packed, factors = pack_balanced(right, microkernel, block)
     chunk = tile.rows
@@ -190,8 +192,7 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):
-        folded = formula.output.quant if formula.integer_limits else None
-        packed = pack_matrices(product.right, microkernel, static(inner.length), block, left.quant, folded)
+        packed = pack_matrices(product.right, microkernel, static(inner.length), block, left.quant, formula.folding)
         right = packed.panels
     else:
         right, packed = product.right, None

@@ -24,7 +24,7 @@ def transform_products(transform: Transform, products: Sequence[SsaValue]) -> li
     at = dict(zip(transform.points, products, strict=False))
     results = []
     for power in range(transform.outputs):
-        terms = [(1.0, products[-1])] if power == transform.outputs - 1 else []
+        terms = [(float(transform.last_factor), products[-1])] if power == transform.outputs - 1 else []
         for point, value in at.items():
             if point > 0 and -point in at:
                 terms.append((point**power, value - at[-point] if power % 2 else value + at[-point]))
@@ -48,5 +48,9 @@ def _weighted_sum(terms: Sequence[tuple[float, SsaValue]]) -> SsaValue:
     (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, value in rest:
-        total = total + value if weight == 1 else total - value if weight == -1 else value.fma(weight, total)
+        total = total + value if weight == 1 else total - value if weight == -1 else _add(total, weight, value)
     return total
+
+
+def _add(total: SsaValue, weight: float, value: SsaValue) -> SsaValue:
+    return value.fma(weight, total) if value.is_float else total + value * weight

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from lowtide.ir.dims import Dim, upper_bound
+from lowtide.ir.types import INT16, UINT8
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.kernel import Kernel, VectorSite
 from lowtide.kernels.emit.sweeps import clamped_cell
 from lowtide.kernels.emit.winograd.arithmetic import transform_cells
+from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.winograd.stages import InputTransformPlan
 from lowtide.kernels.plan.winograd.transform import Transform
 from lowtide.kernels.ssa.values import Index, SsaValue
@@ -28,6 +30,13 @@ def _masked(value: SsaValue, inside: SsaValue | None) -> SsaValue:
     return value if inside is None else inside.select(value, 0)
 
 
+def _words(stored: SsaValue, x: View) -> SsaValue:
+    """Quantized cells less their zero point, in 16 bits."""
+    assert x.quant
+    words = stored.convert("zext" if x.dtype == UINT8 else "sext", "i16")
+    return words - x.quant.zero_point if x.quant.zero_point else words
+
+
 def emit_input_transform(kernel: Kernel, plan: InputTransformPlan) -> None:
     planes, output, x, (down, across, _) = plan.planes, plan.output, plan.planes.x, plan.tiling
     top, left = (window.pad[0] for window in planes.windows)
@@ -38,6 +47,8 @@ def emit_input_transform(kernel: Kernel, plan: InputTransformPlan) -> None:
     ) -> None:
         def read(row: Index, column: Index) -> SsaValue:
             site = VectorSite({(0,): image, (1,): channel, (2,): row, (3,): column}, 1, count)
+            if output.dtype == INT16:
+                return _words(kernel.get_stored(x, site, frame * planes.frame_stride), x)
             return kernel.get(x, site, frame * planes.frame_stride)
 
         lines = []

@@ -57,6 +57,7 @@ def _direct_sum(
     kernel: Kernel, plan: OutputTransformPlan, image: Index, row: Index, column: Index, channel: Index
 ) -> SsaValue:
     planes, x, filters, (down, across) = plan.planes, plan.planes.x, plan.filters, plan.planes.windows
+    assert filters
     totals, panel = [kernel.floats(0)] * PARTIAL_SUMS, channel * (filters.strides[0] // kernel.lanes)
     for tap in kernel.loop(0, down.size * across.size, 1, totals):
         cell = row + tap // across.size - down.pad[0], column + tap % across.size - across.pad[0]

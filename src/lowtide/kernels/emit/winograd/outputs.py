@@ -6,39 +6,80 @@ on how the work was cut, since tasks whose bands overlap write the same places.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 from lowtide.ir.dims import lower_bound, static
 from lowtide.ir.types import FLOAT32
-from lowtide.kernels.emit.formulas import store_result
+from lowtide.kernels.emit.formulas import store_result, store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite
 from lowtide.kernels.emit.subroutine import Subroutine, call_apart
 from lowtide.kernels.emit.winograd.arithmetic import transform_products
 from lowtide.kernels.emit.winograd.guard import Guard
 from lowtide.kernels.emit.winograd.mending import Block, mend
 from lowtide.kernels.plan.packing import padded_vectors
+from lowtide.kernels.plan.winograd.exact import SUM_BITS, denominator
 from lowtide.kernels.plan.winograd.stages import OutputTransformPlan
 from lowtide.kernels.ssa.values import Index, SsaValue
 
+Grid = list[list[SsaValue]]
 
-class _Emitter:
+
+class _Tiles:
+    """What floats and integers have in common."""
+
     def __init__(self, kernel: Kernel, plan: OutputTransformPlan) -> None:
-        planes, tiling = plan.planes, plan.tiling
-        self.plan, self.planes, self.products, self.kernel = plan, planes, plan.products, kernel
-        self.down, self.across, _ = tiling
-        _, self.channels, self.height, self.width = planes.formula.output.shape
-        self.bias = padded_vectors((static(self.channels),), lambda: planes.bias, kernel.lanes)
-        self.guard = Guard(planes, tiling, kernel)
+        self.plan, self.planes, self.products, self.kernel = plan, plan.planes, plan.products, kernel
+        self.down, self.across, _ = plan.tiling
+        _, self.channels, self.height, self.width = plan.planes.formula.output.shape
+        self.image_span, self.row_span, self.channel_span = map(kernel.span, ("images", "rows", "channels"))
 
-    def emit(self) -> None:
+    def tiles(self) -> Iterator[tuple[tuple[Index, Index, Index], Index]]:
+        """Loops over them: the image, top and left of each, and where its products start."""
         kernel, (_, tile_rows, tile_columns, *_) = self.kernel, self.products.shape
-        image_span, row_span, channels = map(kernel.span, ("images", "rows", "channels"))
-        for image in kernel.over(image_span):
-            for tile_row in kernel.over(row_span):
+        for image in kernel.over(self.image_span):
+            for tile_row in kernel.over(self.row_span):
                 for tile_column in kernel.loop(0, tile_columns):
                     start = ((image * tile_rows + tile_row) * tile_columns + tile_column) * self.products.strides[2]
-                    top, left = tile_row * self.down.outputs, tile_column * self.across.outputs
-                    power = self._least_power(image, top, left)
-                    for channel, count in kernel.tiles(self.channels, kernel.lanes, channels):
-                        self._emit_block(Block(image, top, left, channel, count), start, power)
+                    yield (image, tile_row * self.down.outputs, tile_column * self.across.outputs), start
+
+    def blocks(self, corner: tuple[Index, Index, Index]) -> Iterator[Block]:
+        for channel, count in self.kernel.tiles(self.channels, self.kernel.lanes, self.channel_span):
+            yield Block(*corner, channel, count)
+
+    def transformed(self, block: Block, start: Index) -> tuple[Grid, Grid]:
+        """The block's products by column, and its outputs by row."""
+        kernel, stride, width = self.kernel, self.products.strides[3], self.across.size
+        products, columns = [], []
+        for column in range(width):
+            places = [start + block.channel + (row * width + column) * stride for row in range(self.down.size)]
+            products.append([kernel.read_vector(self.products, place) for place in places])
+            columns.append(transform_products(self.down, products[-1]))
+        return products, [transform_products(self.across, line) for line in zip(*columns, strict=True)]
+
+    def store_all(self, block: Block, values: list[SsaValue], store: Callable[[VectorSite, SsaValue], None]) -> None:
+        """Those of the block's outputs that lie within the image."""
+        kernel, (image, top, left, channel, used) = self.kernel, block
+        last_row = lower_bound((self.height - 1) % self.down.outputs)
+        last_column = lower_bound((self.width - 1) % self.across.outputs)
+        for row in range(self.down.outputs):
+            with kernel.when_below(top + row, self.height, certain=row <= last_row):
+                for column in range(self.across.outputs):
+                    with kernel.when_below(left + column, self.width, certain=column <= last_column):
+                        position = {(0,): image, (2,): top + row, (3,): left + column, (1,): channel}
+                        store(VectorSite(position, 1, used), values[row * self.across.outputs + column])
+
+
+class _FloatTiles(_Tiles):
+    def __init__(self, kernel: Kernel, plan: OutputTransformPlan) -> None:
+        super().__init__(kernel, plan)
+        self.bias = padded_vectors((static(self.channels),), lambda: plan.planes.bias, kernel.lanes)
+        self.guard = Guard(plan.planes, plan.tiling, kernel)
+
+    def emit(self) -> None:
+        for corner, start in self.tiles():
+            power = self._least_power(*corner)
+            for block in self.blocks(corner):
+                self._emit_block(block, start, power)
 
     def _least_power(self, *corner: Index) -> SsaValue:
         return call_apart(
@@ -46,35 +87,17 @@ class _Emitter:
         )
 
     def _emit_block(self, block: Block, start: Index, power: SsaValue) -> None:
-        kernel, stride, width = self.kernel, self.products.strides[3], self.across.size
-        products, columns = [], []
-        for column in range(width):
-            places = [start + block.channel + (row * width + column) * stride for row in range(self.down.size)]
-            products.append([kernel.read_vector(self.products, place) for place in places])
-            columns.append(transform_products(self.down, products[-1]))
-        grid = [transform_products(self.across, line) for line in zip(*columns, strict=True)]
+        kernel, (products, grid) = self.kernel, self.transformed(block, start)
         size = self.guard.size_of(products, grid)
         is_doubtful = self.guard.distrusts(size, power, block.channel, block.used)
         values = [value for line in grid for value in line]
         with kernel.when(is_doubtful, values, rarely=True):
             values[:] = self._mended(block, values, size, power)
-        self._store_all(block, values)
 
-    def _store(self, block: Block, row: Index, column: Index, unbiased: SsaValue) -> None:
-        site = VectorSite({(0,): block.image, (2,): row, (3,): column, (1,): block.channel}, 1, block.used)
-        store_result(
-            self.kernel, self.planes.formula, site, unbiased + self.kernel.read_vector(self.bias, block.channel)
-        )
+        def store(site: VectorSite, unbiased: SsaValue) -> None:
+            store_result(kernel, self.planes.formula, site, unbiased + kernel.read_vector(self.bias, block.channel))
 
-    def _store_all(self, block: Block, values: list[SsaValue]) -> None:
-        last_row = lower_bound((self.height - 1) % self.down.outputs)
-        last_column = lower_bound((self.width - 1) % self.across.outputs)
-        for row in range(self.down.outputs):
-            with self.kernel.when_below(block.top + row, self.height, certain=row <= last_row):
-                for column in range(self.across.outputs):
-                    with self.kernel.when_below(block.left + column, self.width, certain=column <= last_column):
-                        value = values[row * self.across.outputs + column]
-                        self._store(block, block.top + row, block.left + column, value)
+        self.store_all(block, values, store)
 
     def _mended(self, block: Block, values: list[SsaValue], size: SsaValue, power: SsaValue) -> list[SsaValue]:
         kernel, vector_bytes = self.kernel, FLOAT32.itemsize * self.kernel.lanes
@@ -92,5 +115,31 @@ class _Emitter:
         return [kernel.load(place, "float", kernel.lanes) for place in places]
 
 
+class _IntegerTiles(_Tiles):
+    def __init__(self, kernel: Kernel, plan: OutputTransformPlan) -> None:
+        super().__init__(kernel, plan)
+        whole, source, scales = denominator(plan.tiling), self.planes.x.quant, self.planes.scales
+        assert source and scales is not None
+        twos, (gain, shift), shape = whole & -whole, self.planes.formula.folding, (static(self.channels),)
+        self.inverse = pow(whole // twos, -1, 1 << SUM_BITS)
+        self.scales = padded_vectors(shape, lambda: scales * (source.scale * gain) / twos, kernel.lanes)
+        self.offsets = padded_vectors(shape, lambda: plan.planes.bias * gain + shift, kernel.lanes)
+
+    def emit(self) -> None:
+        for corner, start in self.tiles():
+            for block in self.blocks(corner):
+                self._emit_block(block, start)
+
+    def _emit_block(self, block: Block, start: Index) -> None:
+        kernel, (_, grid) = self.kernel, self.transformed(block, start)
+
+        def store(site: VectorSite, multiple: SsaValue) -> None:
+            scale, offset = (kernel.read_vector(view, block.channel) for view in (self.scales, self.offsets))
+            total = multiple * self.inverse if self.inverse > 1 else multiple
+            store_sums(kernel, self.planes.formula, [site], [total.convert("sitofp", "float").fma(scale, offset)])
+
+        self.store_all(block, [value for line in grid for value in line], store)
+
+
 def emit_output_transform(kernel: Kernel, plan: OutputTransformPlan) -> None:
-    _Emitter(kernel, plan).emit()
+    (_FloatTiles if plan.filters else _IntegerTiles)(kernel, plan).emit()

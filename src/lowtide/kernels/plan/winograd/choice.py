@@ -14,6 +14,7 @@ from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.plan.balancing import product_cycles
 from lowtide.kernels.plan.tiles import ProductShape, with_weights
+from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, ExactTransform, is_exact
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
@@ -54,7 +55,7 @@ def _samples(shape: Shape) -> list[tuple[int, ...]]:
 
 
 def can_transform(microkernel: Microkernel) -> bool:
-    """Transformed bytes would not be exact, and a matrix unit outruns the transforms."""
+    """In floats. Integers have transforms of their own, and a matrix unit outruns either kind."""
     return not (microkernel.is_integer or microkernel.widens or microkernel.needs_even_rows)
 
 
@@ -68,9 +69,18 @@ def _product_cycles(
     )
 
 
-def _transforms(taps: int, largest: int) -> list[Transform]:
-    most_outputs = largest - taps + 1 if taps > 1 else 1
-    return [Transform(outputs, taps) for outputs in range(1, most_outputs + 1)]
+def _tilings(windows: tuple[Sliding, Sliding], microkernel: Microkernel, spare_bits: int) -> list[Tiling]:
+    is_float32, is_integer = microkernel.left == FLOAT32, microkernel.is_integer
+    kind = ExactTransform if is_integer else Transform
+    largest = LARGEST if is_float32 else LARGEST_EXACT if is_integer else _LARGEST_IN_BFLOAT16
+
+    def transforms(taps: int) -> list[Transform]:
+        most_outputs = largest - taps + 1 if taps > 1 else 1
+        return [kind(outputs, taps) for outputs in range(1, most_outputs + 1)]
+
+    pairs = itertools.product(*(transforms(window.size) for window in windows))
+    tilings = (Tiling(down, across, live) for down, across in pairs for live in {False, is_float32})
+    return [it for it in tilings if it.positions <= _MAX_POSITIONS and (not is_integer or is_exact(it, spare_bits))]
 
 
 def _cycles_at(
@@ -113,9 +123,17 @@ def _direct_cycles(processor: Processor, microkernel: Microkernel, shape: tuple[
 
 @cache
 def choose_tiling(
-    processor: Processor, shape: Shape, channels: int, windows: tuple[Sliding, Sliding], microkernel: Microkernel
+    processor: Processor,
+    shape: Shape,
+    channels: int,
+    windows: tuple[Sliding, Sliding],
+    microkernel: Microkernel,
+    spare_bits: int = 0,
 ) -> Tiling | None:
-    """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic."""
+    """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic.
+
+    `spare_bits` are those of integer sums.
+    """
     if channels < _LEAST_CHANNELS or any(
         w.stride > 1 or w.dilation > 1 or w.size == 2 or w.size > _MAX_TAPS for w in windows
     ):
@@ -124,13 +142,9 @@ def choose_tiling(
         return None
     if channels % microkernel.depth:
         return None
-    taps, is_float32 = windows[0].size * windows[1].size, microkernel.left == FLOAT32
+    taps = windows[0].size * windows[1].size
     cycles = partial(_cycles, processor, microkernel, shape, channels)
-    choices = [_transforms(window.size, LARGEST if is_float32 else _LARGEST_IN_BFLOAT16) for window in windows]
-    tilings = [
-        Tiling(down, across, live) for down, across in itertools.product(*choices) for live in {False, is_float32}
-    ]
-    best = min((tiling for tiling in tilings if tiling.positions <= _MAX_POSITIONS), key=cycles, default=None)
+    best = min(_tilings(windows, microkernel, spare_bits), key=cycles, default=None)
     if best is None or taps == 1:
         return None
     direct = fmean(_direct_cycles(processor, microkernel, sample, channels * taps) for sample in _samples(shape))

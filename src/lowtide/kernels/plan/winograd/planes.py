@@ -10,6 +10,7 @@ import numpy as np
 from lowtide.ir import Sliding
 from lowtide.ir.dims import Dim
 from lowtide.kernels.place.views import View
+from lowtide.kernels.plan.filters import Filters
 from lowtide.kernels.plan.formula import Formula
 
 _POINT = Sliding(1)
@@ -20,6 +21,7 @@ class Planes:
     """`x` is N, C, H, W with contiguous channels.
 
     Each image takes the channels of `frames` images of `x`, `frame_stride` apart, and `weight` has all of those.
+    With `scales`, it holds int8 steps.
     """
 
     formula: Formula
@@ -29,6 +31,7 @@ class Planes:
     windows: tuple[Sliding, Sliding]
     frames: int = 1
     frame_stride: Dim = 0
+    scales: np.ndarray | None = None
 
 
 def _is_along_depth(windows: Sequence[Sliding]) -> bool:
@@ -73,16 +76,14 @@ def plane_formula(formula: Formula, windows: Sequence[Sliding]) -> Formula | Non
     return replace(formula, output=output, operands={**operands})
 
 
-def as_planes(
-    formula: Formula, x: View, weight: np.ndarray, bias: np.ndarray, windows: Sequence[Sliding]
-) -> Planes | None:
+def as_planes(formula: Formula, x: View, filters: Filters, windows: Sequence[Sliding]) -> Planes | None:
     """`formula` is from `plane_formula`. Frames have their padding in `x` already."""
     stride: Dim = 0
-    frames, flat_windows = 1, plane_windows(windows)
+    weight, frames, flat_windows = filters.values, 1, plane_windows(windows)
     if len(windows) == 3 and not _is_along_depth(windows):
         frames, stride = windows[0].size, windows[0].dilation * x.strides[2]
         x = x.sliced(2, 0, formula.output.shape[0] // x.shape[0], windows[0].stride)
         weight = weight.swapaxes(1, 2)
     flat = _flattening(windows)(x)
     weight = weight.reshape(len(weight), -1, *(window.size for window in flat_windows))
-    return Planes(formula, flat, weight, bias, flat_windows, frames, stride) if flat else None
+    return flat and Planes(formula, flat, weight, filters.dense_bias, flat_windows, frames, stride, filters.scales)

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowtide.ir.dims import Dim, static, usual
 from lowtide.ir.memory import ceil_div
-from lowtide.ir.types import FLOAT32, DType
+from lowtide.ir.types import FLOAT32, INT16, INT32, DType
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.views import View, dense, weights
 from lowtide.kernels.plan.formula import Formula
@@ -45,11 +45,11 @@ class LivePlan:
 
 @dataclass(frozen=True)
 class OutputTransformPlan:
-    """`filters` serves to convolve a tile directly."""
+    """`filters` serves to convolve a tile directly. Integers have none, since their transforms are exact."""
 
     planes: Planes
     products: View
-    filters: View
+    filters: View | None
     tiling: Tiling
 
 
@@ -74,10 +74,10 @@ def _by_output_vector(weight: np.ndarray, lanes: int) -> View:
 
 
 def _product_stage(
-    products: View, inputs: View, weight: np.ndarray, tiling: Tiling, microkernel: Microkernel, processor: Processor
+    products: View, inputs: View, planes: Planes, tiling: Tiling, microkernel: Microkernel, processor: Processor
 ) -> Stage:
+    weight = planes.weight
     shape = (tiling.positions, weight.shape[1], len(weight))
-
     both = np.kron(tiling.down.filter_matrix(), tiling.across.filter_matrix()).astype(np.float32)
 
     def filters(columns: slice) -> np.ndarray:
@@ -91,7 +91,7 @@ def _product_stage(
         microkernel,
         left,
         [Run(shape[1], 1)],
-        Matrices(shape, filters, filters=weight),
+        Matrices(shape, filters, filters=weight, meets_steps=bool(planes.x.quant)),
         (0, 1, 2),
         4,
         batch_axes=(3,),
@@ -114,10 +114,11 @@ def _transform_cycles(transformed: View, processor: Processor) -> float:
 
 def _input_stage(planes: Planes, output: View, tiling: Tiling, processor: Processor) -> Stage:
     channels, (top, left) = planes.x.shape[1], (window.pad[0] for window in planes.windows)
+    lanes = processor.isa.lanes * (2 if output.dtype == INT16 else 1)
     work = [
         WorkAxis.over("images", output, (0,)),
         WorkAxis.over("rows", output, (1,)),
-        WorkAxis("channels", (4,), channels, processor.isa.lanes),
+        WorkAxis("channels", (4,), channels, lanes),
     ]
     tile = [
         Reach(0, 0),
@@ -134,6 +135,7 @@ def _input_stage(planes: Planes, output: View, tiling: Tiling, processor: Proces
         sharing=_sharing(output.shape[1]),
         row_axis=1,
         sliced_by="channels",
+        lanes=lanes,
     )
 
 
@@ -154,7 +156,7 @@ def _live_stage(output: View, inputs: View, filters: View, tiling: Tiling, proce
     )
 
 
-def _output_stage(planes: Planes, products: View, filters: View, tiling: Tiling, processor: Processor) -> Stage:
+def _output_stage(planes: Planes, products: View, filters: View | None, tiling: Tiling, processor: Processor) -> Stage:
     formula, output, (down, across, _) = planes.formula, planes.formula.output, tiling
     work = [
         WorkAxis.over("images", output, (0,)),
@@ -164,7 +166,7 @@ def _output_stage(planes: Planes, products: View, filters: View, tiling: Tiling,
     tiles = [Reach(0, 0), Reach(1, 2, unit=down.outputs), Reach(2, 3, unit=across.outputs), Reach(4, 1)]
     # The guard looks at the input, and so does a tile that is convolved directly.
     windows = [Reach(axis, axis, window.size, pad=window.pad[0]) for axis, window in enumerate(planes.windows, 2)]
-    frames = [Access(x, [Reach(0, 0), *windows]) for x in _frames(planes)]
+    frames = [Access(x, [Reach(0, 0), *windows]) for x in _frames(planes)] if filters else []
     return Stage(
         "winograd output",
         OutputTransformPlan(planes, products, filters, tiling),
@@ -181,16 +183,17 @@ def _output_stage(planes: Planes, products: View, filters: View, tiling: Tiling,
 def winograd_stages(planes: Planes, tiling: Tiling, microkernel: Microkernel, processor: Processor) -> list[Stage]:
     weight, (images, _, *sizes) = planes.weight, planes.formula.output.shape
     tiles = (images, *tiling.tiles(*sizes))
-    products = _transformed(tiles, tiling.positions, len(weight), processor.isa.lanes, FLOAT32)
+    sums = INT32 if microkernel.is_integer else FLOAT32
+    products = _transformed(tiles, tiling.positions, len(weight), processor.isa.lanes, sums)
     inputs = _transformed(tiles, tiling.positions, weight.shape[1], processor.isa.lanes, microkernel.left)
     filters = _by_output_vector(weight, processor.isa.lanes)
     filters.buffer.is_cold = not tiling.live_filters
     if tiling.live_filters:
         multiply = _live_stage(products, inputs, filters, tiling, processor)
     else:
-        multiply = _product_stage(products, inputs, weight, tiling, microkernel, processor)
+        multiply = _product_stage(products, inputs, planes, tiling, microkernel, processor)
     return [
         _input_stage(planes, inputs, tiling, processor),
         multiply,
-        _output_stage(planes, products, filters, tiling, processor),
+        _output_stage(planes, products, None if microkernel.is_integer else filters, tiling, processor),
     ]

@@ -53,6 +53,11 @@ class Transform:
         """Where the polynomials are evaluated, besides at infinity."""
         return _POINTS[self.size]
 
+    @property
+    def last_factor(self) -> int:
+        """What the product at infinity has yet to be multiplied by."""
+        return 1
+
     def others(self, point: float | None) -> list[float]:
         """The polynomial, constant term first, whose roots are the other points."""
         return _other_roots(self.points, point)
