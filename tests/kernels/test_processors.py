@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.c_programs import require
 from support.graphs import Builder
 from support.kernels import IS_X86, assert_kernels_match_oracle
 from support.oracle import assert_results_match
@@ -30,10 +30,6 @@ from lowtide.kernels.machine.x86 import AVX512, x86_features
 from lowtide.kernels.plan.winograd.choice import choose_tiling
 from lowtide.kernels.processor import host_processor
 from lowtide.kernels.ssa.builder import module_text
-
-
-def needs(*tools):
-    return pytest.mark.skipif(not all(map(shutil.which, tools)), reason=f"needs {' and '.join(tools)}")
 
 
 def mixed_graph():
@@ -57,7 +53,7 @@ def test_every_named_processor_compiles_a_sweep_of_shapes(architecture):
     result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     cases = result.stdout.splitlines()
     assert result.returncode == 0, f"{cases[-1:]}: {result.stderr[-2000:]}"
-    assert len(cases) > len(KINDS) * len(processors(architecture))
+    assert {case.split()[0] for case in cases} == {processor.cpu for processor in processors(architecture)}
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(1000, 1063) if seed % 3])
@@ -75,11 +71,11 @@ def test_every_kernel_size_has_a_tiling_or_goes_without(height):
         assert tiling is None or (tiling.down.taps, tiling.across.taps) == (height, width)
 
 
-@needs("qemu-x86_64")
 @pytest.mark.skipif(not IS_X86, reason="needs an x86-64 interpreter")
 @pytest.mark.parametrize("cpu", ["Skylake-Server", "Nehalem"])
 def test_a_machine_that_hides_features_runs_without_them(cpu, tmp_path):
     """QEMU has no AVX-512, whatever the processor that it names."""
+    require("qemu-x86_64")
     graph, inputs = mixed_graph()
     (tmp_path / "graph").write_bytes(encode_graph(graph))
     np.savez(tmp_path / "inputs", *inputs)
@@ -111,12 +107,12 @@ def test_arm_code_leaves_the_platform_register_alone(system):
     assert {"17", "19"} <= (used := set(re.findall(r"\b[xw](\d+)\b", text))) and "18" not in used
 
 
-@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 @pytest.mark.parametrize(
     ("cpu", "products"), [("cortex-a72", ""), ("cortex-a76", "dotprod"), ("max", "dotprod i8mm bf16")]
 )
 def test_linux_on_arm_takes_the_products_from_the_kernel(cpu, products, tmp_path, monkeypatch):
     """`getauxval` is answered by an emulated processor."""
+    require("aarch64-linux-gnu-gcc", "qemu-aarch64")
     source = "#include <stdio.h>\n#include <stdlib.h>\n#include <sys/auxv.h>\nint main(int count, char **words) {"
     (tmp_path / "ask.c").write_text(source + 'printf("%lu", getauxval(atol(words[1]))); }')
     subprocess.run(["aarch64-linux-gnu-gcc", "-static", "ask.c", "-o", "ask"], cwd=tmp_path, check=True)

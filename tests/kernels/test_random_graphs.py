@@ -8,6 +8,7 @@ from support.kernels import PROCESSORS, assert_kernels_match_oracle, run_kernels
 from lowtide.ir import Graph, TensorType, build
 from lowtide.ir.evaluate import evaluate, evaluate_node, real_values
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from lowtide.kernels.emit import formulas
 from lowtide.kernels.plan.groups import plan_stages
 
 NEAR_TIE = 1e-3  # of a step: far more than float32 rounding moves a value
@@ -44,8 +45,10 @@ def with_ties_moved(graph, inputs, nudge):
 
 
 @pytest.mark.parametrize("seed", range(300, 330))
-def test_fused_int8_differs_from_the_oracle_only_by_ties(seed):
+def test_fused_int8_differs_from_the_oracle_only_by_ties(seed, monkeypatch):
     """No element is further off, and no more are off, than rounding the near ties either way can explain."""
+    # A coarse SiLU or GELU may be a sixteenth of a step off by design, and test_bytes.py holds it to that.
+    monkeypatch.setattr(formulas, "tabulated", lambda *_, **__: None)
     graph, inputs = random_network(seed, layers=3, largest=40)
     graph = quantized(graph, inputs)
     actual = run_kernels(graph, inputs, processor_for(seed), 3)

@@ -16,7 +16,9 @@ from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
 
 IS_X86 = isinstance(host_processor().isa, X86)
-PROCESSORS = {"host": host_processor()} | ({"avx2": avx2_processor()} if IS_X86 else {})
+PROCESSORS = {"host": host_processor()}
+if IS_X86 and avx2_processor().features != host_processor().features:
+    PROCESSORS["avx2"] = avx2_processor()
 each_processor = pytest.mark.parametrize("processor", PROCESSORS.values(), ids=PROCESSORS)
 
 _libc = ctypes.CDLL(None)

@@ -20,6 +20,7 @@ STRIDES = (1, 1, 2, 3, 4)
 # Powers of two are read in one piece, and the others under a mask or in parts.
 REMAINDERS = (0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9, 12, 15)
 DTYPES = (FLOAT32, FLOAT32, FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, INT64, BOOL)
+_TUNING_GRAPHS = 2
 
 
 class Sweeper(Builder):
@@ -93,8 +94,12 @@ def processors(architecture):
 
 def main(architecture, count, first="0"):
     seeds = itertools.count(int(first))
+    seen = set()
     for processor in processors(architecture):
-        graphs = {name: graph for graph, _, name in map(swept, itertools.islice(seeds, int(count)))}
+        # Processors with the same features differ only in their tuning, so the later ones take fewer graphs.
+        share = _TUNING_GRAPHS if processor.features in seen else int(count)
+        seen.add(processor.features)
+        graphs = {name: graph for graph, _, name in map(swept, itertools.islice(seeds, share))}
         for name, graph in (graphs | {"short remainder": short_remainder()}).items():
             print(processor.cpu, name, flush=True)
             object_of(graph, processor)
