@@ -96,7 +96,7 @@ class _Block:
             sites.append(
                 VectorSite(self.position | {(1,): channel, (3,): output}, 1, min(lanes, self.count - vector * lanes))
             )
-        store_sums(kernel, self.plan.formula, sites, sums)
+        store_sums(kernel, self.plan.formula, sites, sums, run=len(sites))
 
     def emit(self) -> None:
         kernel, across, outputs = self.kernel, self.plan.windows[1], self.plan.formula.output.shape[3]

@@ -49,10 +49,13 @@ def emit_depthwise(kernel: Kernel, plan: DepthwisePlan) -> None:
                 for at, tap in uses:
                     totals[at] = value.fma(constants(line * windows[-1].size + tap + 1), totals[at])
         position = {(sweep.axis,): row for sweep, row in zip(sweeps, rows, strict=True)}
-        for at, total in enumerate(totals):
-            site = VectorSite(position | {(0,): image, (1,): channel, (last,): tile.output + at}, 1, count)
-            with kernel.when_below(tile.output + at, plan.across.outputs, certain=at == 0 or not tile.edge):
-                store_sums(kernel, formula, [site], [total])
+        position |= {(0,): image, (1,): channel}
+        sites = [VectorSite(position | {(last,): tile.output + at}, 1, count) for at in range(len(totals))]
+        certain = 1 if tile.edge else len(totals)
+        store_sums(kernel, formula, sites[:certain], totals[:certain], run=1)
+        for at in range(certain, len(totals)):
+            with kernel.when_below(tile.output + at, plan.across.outputs, certain=False):
+                store_sums(kernel, formula, [sites[at]], [totals[at]], run=1)
 
     images, row_span, tiles, channels = map(kernel.span, ("images", "rows", "tiles", "channels"))
     for image in kernel.over(images):

@@ -20,6 +20,20 @@ _SQUARE_IS_ALONE = 2.0**14  # from here on, adding 1 to a square changes nothing
 # Abramowitz and Stegun, formula 7.1.26: erfc within 1.5e-7.
 _ERFC_SCALE = 0.3275911
 _ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# Fitted for the least greatest error: 2**x within 9e-8 of itself from -1/2 to 1/2, and a polynomial in x**2 whose
+# product with x is log2(1 / Phi(x) - 1), so nearly that GELU is within 7e-8.
+_EXP2_TERMS = (1, 0.69314697748, 0.24022241924, 0.05550733868, 0.00967152357, 0.00132647176)
+_GELU_TERMS = (
+    -2.302208002,
+    -0.104837507,
+    9.508689e-05,
+    1.594985696e-04,
+    -1.146400213e-05,
+    3.856246560e-07,
+    -5.220748580e-09,
+)
+# Each instruction of these waits for the one before.
+LONG_CHAINS = frozenset(["sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "mish", "exp"])
 
 
 def clamp(x: SsaValue, low: float, high: float) -> SsaValue:
@@ -87,8 +101,20 @@ def _log1p(x: SsaValue) -> SsaValue:
     return (total.equals(1) | x.equals(math.inf)).select(x, log(total) * (x / (total - 1)))
 
 
-def _sigmoid(x: SsaValue) -> SsaValue:
-    return 1 / (exp_saturating(-x) + 1)
+def _one_plus_exp2(x: SsaValue) -> SsaValue:
+    x = clamp(x, -127, 128)
+    shifted = x + ROUNDER
+    return polynomial(x - (shifted - ROUNDER), _EXP2_TERMS).fma(_power_of_two(shifted.bitcast("i32")), 1)
+
+
+def _one_plus_decay(x: SsaValue) -> SsaValue:
+    """`1 + exp(-x)`. Reducing `x` itself keeps it accurate however large it is."""
+    x = clamp(x, -89, 88)
+    shifted = x.fma(-1 / math.log(2), ROUNDER)
+    whole = shifted - ROUNDER
+    rest = whole.fma(_LN2_LOW, whole.fma(_LN2_HIGH, x))
+    terms = [term / (-math.log(2)) ** power for power, term in enumerate(_EXP2_TERMS)]
+    return polynomial(rest, terms).fma(_power_of_two(shifted.bitcast("i32")), 1)
 
 
 def _tanh(x: SsaValue) -> SsaValue:
@@ -125,13 +151,12 @@ def _erf(x: SsaValue) -> SsaValue:
 
 
 def _gelu(x: SsaValue) -> SsaValue:
-    tail = _erfc_of_magnitude(x * math.sqrt(0.5)) * 0.5
-    return x * (x < 0).select(tail, 1 - tail)
+    return x / _one_plus_exp2(x * polynomial(x * x, _GELU_TERMS))
 
 
 def _gelu_tanh(x: SsaValue) -> SsaValue:
-    scale = -2 * math.sqrt(2 / math.pi)
-    return x / (exp_saturating(x * (x * x).fma(scale * 0.044715, scale)) + 1)
+    scale = -2 * math.sqrt(2 / math.pi) / math.log(2)
+    return x / _one_plus_exp2(x * (x * x).fma(scale * 0.044715, scale))
 
 
 def _mish(x: SsaValue) -> SsaValue:
@@ -199,9 +224,9 @@ def _ordered(compare: Callable[[SsaValue, SsaValue], SsaValue]) -> Callable[[Ssa
 
 
 UNARY: dict[str, Callable[[SsaValue], SsaValue]] = {
-    "sigmoid": _sigmoid,
+    "sigmoid": lambda x: 1 / _one_plus_decay(x),
     "tanh": _tanh,
-    "silu": lambda x: x / (exp_saturating(-x) + 1),
+    "silu": lambda x: x / _one_plus_decay(x),
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
     "gelu": _gelu,

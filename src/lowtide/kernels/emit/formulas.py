@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from lowtide.ir import Node, ops
@@ -10,6 +10,7 @@ from lowtide.ir.ops.elementwise import DIVISIONS
 from lowtide.kernels.emit import elementwise, formats
 from lowtide.kernels.emit.faults import check_divisors, checked_indices
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
+from lowtide.kernels.emit.series import side_by_side
 from lowtide.kernels.emit.tabulated import COARSE_ERROR, tabulated
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula, Lookup, scalar_of
@@ -44,55 +45,93 @@ def _is_rounded_coarsely(formula: Formula, value: Node) -> bool:
     return bool(quant and quant.scale >= _COARSE_STEP and is_stored and formula.is_finite)
 
 
-def _result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None) -> SsaValue:
+def _applied(kernel: Kernel, formula: Formula, node: Node, inputs: list[list[SsaValue]]) -> list[SsaValue]:
+    """The node's value for each of several vectors, from its inputs for each."""
+    if not isinstance(node.op, ops.Unary):
+        return [apply_node(node, operands) for operands in inputs]
+    function, vectors = node.op.function, [x for (x,) in inputs]
+
+    def value(x: SsaValue) -> SsaValue:
+        fitted = tabulated(function, x, is_coarse=_is_rounded_coarsely(formula, node))
+        return apply_node(node, [x]) if fitted is None else fitted
+
+    # A table in registers takes one vector at a time, and keeps chains short.
+    if function in elementwise.LONG_CHAINS and not kernel.processor.isa.table_entries:
+        return side_by_side(value, vectors)
+    return list(map(value, vectors))
+
+
+def _results(
+    kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], seeds: Sequence[SsaValue | None]
+) -> list[SsaValue]:
     values = {
-        node: _look_up(kernel, source, site) if isinstance(source, Lookup) else kernel.get(source, site)
+        node: [_look_up(kernel, source, it) if isinstance(source, Lookup) else kernel.get(source, it) for it in sites]
         for node, source in formula.operands.items()
     }
-    result = next(iter(values.values()), None) if seed is None else seed
+    results = [seed for seed in seeds if seed is not None] or next(iter(values.values()), [])
     previous = formula.seed
     for node in formula.nodes:
-        if previous and result is not None:
+        if previous:
             # Rounding before a clamp on the same grid changes nothing.
             exact = isinstance(node.op, ops.Clamp) and node.quant == previous.quant and _is_private(formula, previous)
-            rounded = partial(formats.rounded, result, previous.dtype, previous.quant, is_finite=formula.is_finite)
-            values[previous] = result if exact else rounded()
-        inputs = [values[source] if source in values else _scalar(kernel, source) for source in node.inputs]
-        if may_divide_by_zero(node):
-            check_divisors(kernel, inputs[1], site.count)
-        previous, result = node, None
-        if isinstance(node.op, ops.Unary):
-            result = tabulated(node.op.function, inputs[0], is_coarse=_is_rounded_coarsely(formula, node))
-        result = apply_node(node, inputs) if result is None else result
-    assert result is not None
-    return result
+            rounded = partial(formats.rounded, dtype=previous.dtype, quant=previous.quant, is_finite=formula.is_finite)
+            values[previous] = results if exact else list(map(rounded, results))
+        inputs = [
+            [values[source][at] if source in values else _scalar(kernel, source) for source in node.inputs]
+            for at in range(len(sites))
+        ]
+        for site, operands in zip(sites, inputs, strict=True) if may_divide_by_zero(node) else ():
+            check_divisors(kernel, operands[1], site.count)
+        previous, results = node, _applied(kernel, formula, node, inputs)
+    return results
 
 
 def _put_steps(
-    kernel: Kernel, output: View, sites: Sequence[VectorSite], steps: Sequence[SsaValue], limits: tuple[int, int]
+    kernel: Kernel,
+    output: View,
+    sites: Sequence[VectorSite],
+    steps: Sequence[SsaValue],
+    limits: tuple[int, int],
+    run: int,
 ) -> None:
-    """Round consecutive vectors together, where the processor can."""
+    """Round the vectors together, where the processor can."""
     counts = [site.count for site in sites if isinstance(site.count, int)]
-    is_run = len(counts) == len(sites) > 1 and sites[0].stride_in(output) == 1 and sum(counts) % _BYTES_IN_A_LANE == 0
-    if is_run and (stored := formats.round_to_bytes(steps, output.dtype, *limits)) is not None:
-        pointer = kernel.pointer(output, offset_of(output, sites[0].position))
-        kernel.write_run(pointer, stored.bitcast("i32", kernel.lanes), sum(counts) // _BYTES_IN_A_LANE)
+    words, rest = divmod(sum(counts[:run]), _BYTES_IN_A_LANE)
+    are_runs = len(counts) == len(sites) > 1 and sites[0].stride_in(output) == 1 and not rest
+    if are_runs and (stored := formats.round_to_bytes(steps, output.dtype, *limits)) is not None:
+        for first in range(0, len(sites), run):
+            start = first * kernel.lanes // _BYTES_IN_A_LANE
+            picks = [start + at if at < words else None for at in range(kernel.lanes)]
+            pointer = kernel.pointer(output, offset_of(output, sites[first].position))
+            kernel.write_run(pointer, stored.bitcast("i32", kernel.lanes).shuffle(None, picks), words)
         return
     for site, vector in zip(sites, steps, strict=True):
         kernel.put_stored(output, site, formats.round_into(vector, output.dtype, *limits))
 
 
+def rows_together(run: int) -> int:
+    """How many runs of so many vectors are best finished at once."""
+    return max(_BYTES_IN_A_LANE // run, 1)
+
+
+def _batches(count: int, run: int) -> Iterator[slice]:
+    """Of the vectors that are finished at once: some whole runs, or a part of one."""
+    length = run * rows_together(run)
+    for start in range(0, count, length):
+        for first in range(start, min(start + length, count), _BYTES_IN_A_LANE):
+            yield slice(first, min(first + _BYTES_IN_A_LANE, start + length))
+
+
 def store_results(
-    kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], seeds: Sequence[SsaValue | None]
+    kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], seeds: Sequence[SsaValue | None], *, run: int
 ) -> None:
-    """Compute the formula for vectors that follow one another along their axis, and store them."""
+    """Compute the formula and store it. The sites are alike runs of `run` vectors that follow one another."""
     output = formula.output
-    for first in range(0, len(sites), _BYTES_IN_A_LANE):
-        part = slice(first, first + _BYTES_IN_A_LANE)
-        results = [_result(kernel, formula, site, seed) for site, seed in zip(sites[part], seeds[part], strict=True)]
+    for part in _batches(len(sites), run):
+        results = _results(kernel, formula, sites[part], seeds[part])
         if output.quant:
             steps = [formats.in_steps(result, output.quant, is_finite=formula.is_finite) for result in results]
-            _put_steps(kernel, output, sites[part], steps, output.quant.limits)
+            _put_steps(kernel, output, sites[part], steps, output.quant.limits, run)
             continue
         narrow = formats.narrow_operand if formula.rounds_for_products else formats.narrow
         for site, result in zip(sites[part], results, strict=True):
@@ -100,19 +139,20 @@ def store_results(
 
 
 def store_result(kernel: Kernel, formula: Formula, site: VectorSite, seed: SsaValue | None = None) -> None:
-    store_results(kernel, formula, [site], [seed])
+    store_results(kernel, formula, [site], [seed], run=1)
 
 
-def store_sums(kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], sums: Sequence[SsaValue]) -> None:
+def store_sums(
+    kernel: Kernel, formula: Formula, sites: Sequence[VectorSite], sums: Sequence[SsaValue], *, run: int
+) -> None:
     """As `store_results`, for a kernel whose constants give the output's steps if the formula has `integer_limits`."""
     output, limits = formula.output, formula.integer_limits
     if not (limits and output.quant):
-        store_results(kernel, formula, sites, sums)
+        store_results(kernel, formula, sites, sums, run=run)
         return
     steps = sums if formula.is_finite else [it.is_nan().select(output.quant.zero_point, it) for it in sums]
-    for first in range(0, len(sites), _BYTES_IN_A_LANE):
-        part = slice(first, first + _BYTES_IN_A_LANE)
-        _put_steps(kernel, output, sites[part], steps[part], limits)
+    for part in _batches(len(sites), run):
+        _put_steps(kernel, output, sites[part], steps[part], limits, run)
 
 
 def may_divide_by_zero(node: Node) -> bool:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from lowtide.ir.dims import Dim, static, upper_bound, usual
-from lowtide.ir.memory import ceil_div
+from lowtide.ir.memory import align, ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit.balancing import Balancer
-from lowtide.kernels.emit.formulas import store_results, store_sums
+from lowtide.kernels.emit.formulas import rows_together, store_results, store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
 from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import CACHE_LINE
@@ -22,6 +22,7 @@ from lowtide.kernels.plan.products import ProductPlan
 from lowtide.kernels.ssa.lanes import fold_tree
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
+_PACE_BYTES = 8  # prefetching advances by multiples of this
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
 
 
@@ -155,15 +156,21 @@ class _Driver:
                 totals[:] = guarded
 
         def finish(row: Index, vectors: Sequence[SsaValue]) -> None:
+            """The sums of some rows, from `row` on."""
             if balancer:
                 vectors = balancer.restored(first - base + row, vectors, self._panel(slot))
-            sums = [self._scaled(total, slot + vector * kernel.lanes) for vector, total in enumerate(vectors)]
+            cells = [divmod(at, width) for at in range(len(vectors))]
+            sums = [
+                self._scaled(it, slot + vector * kernel.lanes) for it, (_, vector) in zip(vectors, cells, strict=True)
+            ]
             store = store_sums if self.packed else store_results
-            store(kernel, product.formula, [site(row, vector) for vector in range(len(vectors))], sums)
+            store(kernel, product.formula, [site(row + down, vector) for down, vector in cells], sums, run=width)
 
+        width = len(counts)
+        together = 1 if balancer else rows_together(width)
         if isinstance(totals, list) and product.formula.cost <= _INLINE_EPILOGUE and not balancer:
-            for row in range(height):
-                finish(row, totals[row * len(counts) : (row + 1) * len(counts)])
+            for row in range(0, height, together):
+                finish(row, totals[row * width : (row + together) * width])
             return
         size = 4 * kernel.lanes
         if isinstance(totals, list):
@@ -172,10 +179,10 @@ class _Driver:
                 kernel.store(kernel.address(spill, index, size), total)
         else:
             spill, element, lacks_initial = totals, self.microkernel.sum_element, bool(start)
-        for line in kernel.loop(0, height):
-            places = [kernel.address(spill, line * len(counts) + vector, size) for vector in range(len(counts))]
+        for line, lines in kernel.tiles(height, together):
+            places = [kernel.address(spill, line * width + at, size) for at in range(lines * width)]
             vectors = [kernel.load(place, element, kernel.lanes) for place in places]
-            finish(line, list(map(SsaValue.__add__, vectors, initial)) if lacks_initial else vectors)
+            finish(line, list(map(SsaValue.__add__, vectors, initial * lines)) if lacks_initial else vectors)
 
     def _panel(self, slot: Index) -> SsaValue:
         return self.kernel.pointer(self.right, slot * (self.steps * self.microkernel.depth))
@@ -209,7 +216,7 @@ class _Driver:
         else:
             panel = kernel.pointer(right, offset_of(right, {tuple(range(right.rank - 2)): batch}) + column)
             step_bytes = right.strides[-2] * right.dtype.itemsize
-        ahead, lines = self._prefetch_plan(panel, step_bytes, turn, len(rows))
+        ahead, pace = self._prefetch_plan(panel, step_bytes, turn, len(rows))
         state = microkernel.start(kernel, initial, len(rows))
 
         def read_right(place: SsaValue, count: Index) -> SsaValue:
@@ -220,8 +227,8 @@ class _Driver:
             for term in range(group):
                 base = kernel.address(panel, step + term, step_bytes)
                 rights = [read_right(kernel.address(base, at * vector_bytes), count) for at, count in enumerate(counts)]
-                for line in range(lines):
-                    kernel.prefetch(kernel.address(ahead, (step + term) * lines + line, CACHE_LINE))
+                for line in range(0, pace, CACHE_LINE):
+                    kernel.prefetch(kernel.address(kernel.address(ahead, step + term, pace), line))
                 microkernel.accumulate(kernel, totals, places, rights, term, group)
 
         def descend(depth: int, shift: Index, step: Index) -> None:
@@ -241,17 +248,17 @@ class _Driver:
         return microkernel.finish(kernel, state, len(rows), len(counts))
 
     def _prefetch_plan(self, panel: SsaValue, step_bytes: Dim, turn: Index, height: int) -> tuple[SsaValue, int]:
-        """Where to prefetch from, and how many lines a step. The tiles that share a panel share fetching the next."""
+        """Where to prefetch from, and how many bytes a step. The tiles that share a panel share fetching the next."""
         tiles = ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows)
         if not isinstance(self.rows, int):  # a call may have only a tile or two
             tiles = min(tiles, 2) if height == self.tile.rows else 1
         is_resident = self.right.nbytes <= 2 * self.kernel.processor.model.resident_bytes
         if not self.packed or is_resident or static(step_bytes) < CACHE_LINE or height == 1:
             return panel, 0
-        needed = static(step_bytes) // CACHE_LINE
-        lines = ceil_div(needed, tiles)
-        share = self.kernel.smaller(turn * lines, needed - lines)
-        return self.kernel.address(panel, (share + needed) * self.steps, CACHE_LINE), lines
+        needed = static(step_bytes)
+        pace = align(ceil_div(needed, tiles), _PACE_BYTES)
+        share = self.kernel.smaller(turn * pace, needed - pace)
+        return self.kernel.address(panel, (share + needed) * self.steps), pace
 
 
 def emit_product(kernel: Kernel, plan: ProductPlan) -> None:

@@ -58,8 +58,8 @@ class VectorBuilder(FunctionBuilder):
             return [count]
         return [min(self.lanes, count - start) for start in range(0, count, self.lanes)]
 
-    def _is_masked(self, count: int, element: str) -> bool:
-        return count.bit_count() > 1 and self.processor.isa.masks(_bits(element) // 8)
+    def _is_masked(self, count: int, element: str, *, stores: bool) -> bool:
+        return count.bit_count() > 1 and self.processor.isa.masks(_bits(element) // 8, stores=stores)
 
     def read_masked(self, place: SsaValue, element: str, mask: SsaValue) -> SsaValue:
         """From a pointer, or from a vector of them. The other lanes are zero, and their memory is not touched."""
@@ -75,7 +75,7 @@ class VectorBuilder(FunctionBuilder):
         """`count` consecutive elements, touching nothing beyond them. The other lanes are zero."""
         if count == self.lanes:
             return self.read(pointer, element, self.lanes)
-        if not isinstance(count, int) or self._is_masked(count, element):
+        if not isinstance(count, int) or self._is_masked(count, element, stores=False):
             return self.read_masked(pointer, element, self.mask(count))
         bits = count * _bits(element)
         if count.bit_count() == 1 and bits <= _WORD_BITS:
@@ -87,7 +87,7 @@ class VectorBuilder(FunctionBuilder):
         return part.shuffle(part.like(0), [min(lane, count) for lane in range(self.lanes)])
 
     def write_run(self, pointer: SsaValue, vector: SsaValue, count: Index) -> None:
-        if not isinstance(count, int) or (count < self.lanes and self._is_masked(count, vector.element)):
+        if not isinstance(count, int) or (count < self.lanes and self._is_masked(count, vector.element, stores=True)):
             self.write_masked(pointer, vector, self.mask(count))
         else:
             self.store(pointer, vector.shuffle(None, list(range(count))))

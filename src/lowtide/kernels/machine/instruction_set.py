@@ -79,8 +79,8 @@ class InstructionSet:
         """In each lane, the entry that the low bits of its index name. The table has `table_entries`."""
         raise NotImplementedError
 
-    def masks(self, itemsize: int) -> bool:
-        """Whether it loads and stores part of a vector in one instruction."""
+    def masks(self, itemsize: int, *, stores: bool) -> bool:
+        """Whether it loads, or else stores, part of a vector in one quick instruction."""
         return False
 
     def maximum(self, a: SsaValue, b: SsaValue) -> SsaValue:

@@ -209,8 +209,9 @@ class X86(InstructionSet):
         first, second = (code.vector(half, "float") for half in (table[: self.lanes], table[self.lanes :]))
         return code.intrinsic("llvm.x86.avx512.vpermi2var.ps.512", "float", self.lanes, [first, index, second])
 
-    def masks(self, itemsize: int) -> bool:
-        return self._has_avx512 or ("avx2" in self.features and itemsize >= 4)
+    def masks(self, itemsize: int, *, stores: bool) -> bool:
+        # AVX2's masked store takes Zen 3 twelve cycles.
+        return self._has_avx512 or ("avx2" in self.features and itemsize >= 4 and not stores)
 
     def pause(self, code: FunctionBuilder) -> None:
         code.call("llvm.x86.sse2.pause")

@@ -6,12 +6,13 @@ on how the work was cut, since tasks whose bands overlap write the same places.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from lowtide.ir.dims import lower_bound, static
 from lowtide.ir.types import FLOAT32
-from lowtide.kernels.emit.formulas import store_result, store_sums
-from lowtide.kernels.emit.kernel import Kernel, VectorSite
+from lowtide.kernels.emit.formulas import store_results, store_sums
+from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite
 from lowtide.kernels.emit.subroutine import Subroutine, call_apart
 from lowtide.kernels.emit.winograd.arithmetic import transform_products
 from lowtide.kernels.emit.winograd.guard import Guard
@@ -22,6 +23,7 @@ from lowtide.kernels.plan.winograd.stages import OutputTransformPlan
 from lowtide.kernels.ssa.values import Index, SsaValue
 
 Grid = list[list[SsaValue]]
+Store = Callable[[list[VectorSite], list[SsaValue]], None]
 
 
 class _Tiles:
@@ -56,17 +58,22 @@ class _Tiles:
             columns.append(transform_products(self.down, products[-1]))
         return products, [transform_products(self.across, line) for line in zip(*columns, strict=True)]
 
-    def store_all(self, block: Block, values: list[SsaValue], store: Callable[[VectorSite, SsaValue], None]) -> None:
+    def store_all(self, block: Block, values: list[SsaValue], store: Store) -> None:
         """Those of the block's outputs that lie within the image."""
         kernel, (image, top, left, channel, used) = self.kernel, block
         last_row = lower_bound((self.height - 1) % self.down.outputs)
-        last_column = lower_bound((self.width - 1) % self.across.outputs)
+        width = self.across.outputs
+        certain = lower_bound((self.width - 1) % width) + 1
+        # Columns that are stored or left out together.
+        edges = sorted({0, certain, width} if isinstance(self.width, int) else {0, *range(certain, width + 1)})
         for row in range(self.down.outputs):
             with kernel.when_below(top + row, self.height, certain=row <= last_row):
-                for column in range(self.across.outputs):
-                    with kernel.when_below(left + column, self.width, certain=column <= last_column):
-                        position = {(0,): image, (2,): top + row, (3,): left + column, (1,): channel}
-                        store(VectorSite(position, 1, used), values[row * self.across.outputs + column])
+                position: Position = {(0,): image, (2,): top + row, (1,): channel}
+                sites = [VectorSite({**position, (3,): left + column}, 1, used) for column in range(width)]
+                line = values[row * width : (row + 1) * width]
+                for first, end in itertools.pairwise(edges):
+                    with kernel.when_below(left + first, self.width, certain=first == 0):
+                        store(sites[first:end], line[first:end])
 
 
 class _FloatTiles(_Tiles):
@@ -94,8 +101,9 @@ class _FloatTiles(_Tiles):
         with kernel.when(is_doubtful, values, rarely=True):
             values[:] = self._mended(block, values, size, power)
 
-        def store(site: VectorSite, unbiased: SsaValue) -> None:
-            store_result(kernel, self.planes.formula, site, unbiased + kernel.read_vector(self.bias, block.channel))
+        def store(sites: list[VectorSite], unbiased: list[SsaValue]) -> None:
+            bias = kernel.read_vector(self.bias, block.channel)
+            store_results(kernel, self.planes.formula, sites, [it + bias for it in unbiased], run=1)
 
         self.store_all(block, values, store)
 
@@ -133,10 +141,11 @@ class _IntegerTiles(_Tiles):
     def _emit_block(self, block: Block, start: Index) -> None:
         kernel, (_, grid) = self.kernel, self.transformed(block, start)
 
-        def store(site: VectorSite, multiple: SsaValue) -> None:
+        def store(sites: list[VectorSite], multiples: list[SsaValue]) -> None:
             scale, offset = (kernel.read_vector(view, block.channel) for view in (self.scales, self.offsets))
-            total = multiple * self.inverse if self.inverse > 1 else multiple
-            store_sums(kernel, self.planes.formula, [site], [total.convert("sitofp", "float").fma(scale, offset)])
+            totals = (it * self.inverse if self.inverse > 1 else it for it in multiples)
+            sums = [total.convert("sitofp", "float").fma(scale, offset) for total in totals]
+            store_sums(kernel, self.planes.formula, sites, sums, run=1)
 
         self.store_all(block, [value for line in grid for value in line], store)
 
