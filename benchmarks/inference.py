@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import sys
@@ -14,6 +15,7 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 import typer
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import lowtide
@@ -23,9 +25,10 @@ from lowtide.kernels.processor import avx2_processor
 from lowtide.runtime.cores import available_cores
 from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.cpu.payloads import read_cpu_method
+from lowtide.targets import FLOAT_PRECISIONS
 
-# Of the largest output. Rounding its weights alone moves an untrained LeViT by a tenth.
-_ALLOWED_ERRORS = {"float": 1e-4, "bfloat16": 0.15}
+_FLOAT_ERROR = 1e-4  # of the largest output
+_BFLOAT16_MARGIN = 2  # over the error of PyTorch, when it rounds every product's operands too
 NETWORK_SUITES = {
     "networks": workloads.TUNED,
     "unseen": workloads.UNSEEN,
@@ -44,19 +47,42 @@ def _workloads(names: list[str], batch: int, size: int | None, seed: int) -> Ite
             yield from (workloads.network(each, batch, size) for each in NETWORK_SUITES.get(name, [name]))
 
 
-def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: bool) -> dict[str, peers.Engine]:
+def _first_output(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> np.ndarray:
+    with torch.no_grad():
+        return tree_leaves(model(*inputs))[0].numpy()
+
+
+def _with_rounded_operands(model: nn.Module) -> nn.Module:
+    """A copy whose convolutions and linear layers round their weights and inputs to bfloat16."""
+    rounded = copy.deepcopy(model)
+    for layer in rounded.modules():
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            layer.weight.data = layer.weight.data.bfloat16().float()
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
+    return rounded
+
+
+def check_result(result: np.ndarray, workload: workloads.Workload, precision: str) -> None:
+    """Untrained networks differ a hundredfold in what rounding does to them, so each has its own limit in bfloat16."""
     model, inputs = workload.built
+    expected = _first_output(model, inputs)
+    if precision == "float":
+        np.testing.assert_allclose(result, expected, rtol=0, atol=_FLOAT_ERROR * np.abs(expected).max())
+        return
+    rounded = _first_output(_with_rounded_operands(model), inputs)
+    ours, theirs = (np.linalg.norm(it - expected) / np.linalg.norm(expected) for it in (result, rounded))
+    assert ours <= _BFLOAT16_MARGIN * theirs + _FLOAT_ERROR, f"an error of {ours:.2%}, and PyTorch's is {theirs:.2%}"
+
+
+def _lowtide(workload: workloads.Workload, precision: str, threads: int, avx2: bool) -> dict[str, peers.Engine]:
     file = workload.compiled(precision)
     engines = {"Lowtide": partial(lowtide.load(file, threads), *peers.arrays(workload))}
     if avx2:
         engines["Lowtide AVX2"] = partial(
             CpuModel(read_cpu_method(file).payload, threads, processor=avx2_processor()).run, *peers.arrays(workload)
         )
-    with torch.no_grad():
-        expected = tree_leaves(model(*inputs))[0].numpy()
-    for engine in engines.values() if precision in _ALLOWED_ERRORS else []:
-        allowed = _ALLOWED_ERRORS[precision] * np.abs(expected).max()
-        np.testing.assert_allclose(tree_leaves(engine())[0], expected, rtol=0, atol=allowed)
+    for engine in engines.values() if precision in FLOAT_PRECISIONS else []:
+        check_result(tree_leaves(engine())[0], workload, precision)
     return engines
 
 
