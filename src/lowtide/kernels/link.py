@@ -26,7 +26,8 @@ def _initialize() -> None:
 
 def _features(processor: Processor) -> str:
     # A processor's own name would switch on all that its design can have, whatever the machine or its system allows.
-    return ",".join(f"+{name}" for name in [*sorted(processor.features), *processor.isa.abi_features])
+    isa = processor.isa
+    return ",".join(f"+{name}" for name in [*sorted(processor.features), *isa.abi_features, *isa.hints(processor.cpu)])
 
 
 def attributes_of(processor: Processor, group: int = 0) -> str:

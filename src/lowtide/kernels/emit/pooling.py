@@ -67,6 +67,8 @@ class _PoolEmitter(_PoolLoops):
         super().__init__(kernel, plan)
         x, self.op, self.is_max, self.is_raw = plan.x, plan.op, plan.op.kind == "max", plan.is_raw
         self.across, self.tiling, self.along_lanes = plan.across, plan.tiling, plan.along_lanes
+        rows = math.prod(sweep.most for sweep in self.sweeps)
+        self.unrolls_rows = rows <= _UNROLLED_ROWS and all(sweep.fewest for sweep in self.sweeps)
         self.tables: dict[Sweep, View] = {}
         if self.is_raw and x.quant:
             self.neutral = self.kernel.constant(x.quant.limits[0], formats.stored_element(x.dtype), self.kernel.lanes)
@@ -105,7 +107,7 @@ class _PoolEmitter(_PoolLoops):
         self, start: Index, outputs: Sequence[Index], keys: Sequence[int], read: Callable[[Index, int], SsaValue]
     ) -> Callable[[int], SsaValue]:
         """Combine the window's rows, for each key. `read` takes the offset of a row and a key."""
-        if math.prod(sweep.most for sweep in self.sweeps) <= _UNROLLED_ROWS and all(it.fewest for it in self.sweeps):
+        if self.unrolls_rows:
             rows = self._unrolled_rows(outputs)
 
             def column(key: int) -> SsaValue:
@@ -237,6 +239,8 @@ class _PoolEmitter(_PoolLoops):
 
     def emit(self) -> None:
         for plane, outputs in self.rows():
+            if self.unrolls_rows:
+                self._unrolled_rows(outputs)  # worked out here, they are not in the loops below
             if not self.tiling:
                 self._emit_untiled(plane, outputs)
                 continue

@@ -45,6 +45,10 @@ class InstructionSet:
     def model(self, cpu: str) -> MachineModel:
         return MachineModel()
 
+    def hints(self, cpu: str) -> Sequence[str]:
+        """LLVM's features that only steer its choice of instructions."""
+        return ()
+
     @cached_property
     def float_microkernel(self) -> Microkernel:
         return Microkernel(self.lanes, self.registers, self.row_pointers)
