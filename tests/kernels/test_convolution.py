@@ -104,7 +104,7 @@ def test_a_large_inverted_residual_never_stores_its_widest_tensor(threads):
     graph, inputs = builder.finish(builder.same_conv(builder.inverted_residual(x), 8, 1))
     widest = max(node.type.nbytes for node in graph.operations)
     plan = generate(graph, host_processor(), threads)
-    assert plan.arena_bytes + plan.thread_bytes < widest * 0.75
+    assert plan.arena_bytes + plan.thread_bytes < widest
     assert_kernels_match_oracle(graph, inputs, threads=threads)
 
 

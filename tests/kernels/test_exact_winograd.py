@@ -4,38 +4,43 @@ import itertools
 
 import numpy as np
 import pytest
-from support.kernels import run_kernels
-from support.microkernels import expanded
+from support.kernels import run_executable, run_kernels
+from support.microkernels import multiplying_words
 
-from lowtide.c_export.processors import named_processor
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
+from lowtide.ir.dims import Symbol
 from lowtide.ir.types import INT8, UINT8
 from lowtide.kernels.plan import layers
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, ExactTransform, is_exact, spare_bits
 from lowtide.kernels.plan.winograd.transform import Tiling
-from lowtide.kernels.processor import host_processor
+from lowtide.runtime.cpu.executable import Executable
+from lowtide.runtime.cpu.image import Image
 
-_WORDS = named_processor("x86_64-linux-gnu", "x86-64-v3")
-PROCESSOR = _WORDS if host_processor().features >= _WORDS.features else expanded(_WORDS)
+PROCESSOR = multiplying_words()
 RANDOM = np.random.default_rng(0)
 
 
-def convolution(cells, quant, steps, pads):
+def convolution(shape, quant, steps, pads):
     """With scales of one, so that its floats are the sums themselves."""
-    x = build.placeholder("x", TensorType(cells.shape, quant.dtype, quant))
+    x = build.placeholder("x", TensorType(shape, quant.dtype, quant))
     weight = build.constant(steps.astype(INT8), quant=Quant(INT8, (1.0,)))
     windows = tuple(Sliding(size, pad=(pad, pad)) for size, pad in zip(steps.shape[2:], pads, strict=True))
     return Graph((x,), (Node(ops.Conv(windows, 1), [x, weight]),))
 
 
-def assert_exact(cells, quant, steps, pads):
-    graph, axes = convolution(cells, quant, steps, pads), range(2, cells.ndim)
+def direct_sums(cells, quant, steps, pads):
+    axes = range(2, cells.ndim)
     padded = np.pad(cells.astype(float) - quant.zero_point, [(0, 0), (0, 0), *((pad, pad) for pad in pads)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, steps.shape[2:], tuple(axes))
     sums = np.tensordot(windows, steps, ([1, *range(cells.ndim, windows.ndim)], [1, *axes]))
+    return np.moveaxis(sums, -1, 1).astype(np.float32)
+
+
+def assert_exact(cells, quant, steps, pads):
+    graph = convolution(cells.shape, quant, steps, pads)
     (result,) = run_kernels(graph, [cells.astype(quant.dtype)], PROCESSOR)
-    np.testing.assert_array_equal(result, np.moveaxis(sums, -1, 1).astype(np.float32))
+    np.testing.assert_array_equal(result, direct_sums(cells, quant, steps, pads))
     return " ".join(stage.name for stage in plan_stages(graph, PROCESSOR))
 
 
@@ -68,6 +73,16 @@ def test_the_largest_cells_and_weights_of_either_sign(outputs, taps, quant, monk
 def test_layers_take_it_where_bytes_have_no_dot_product(shape, kernel):
     cells, steps = RANDOM.integers(-128, 128, shape), RANDOM.integers(-127, 128, (64, shape[1], *kernel))
     assert "winograd" in assert_exact(cells, Quant(INT8, (1.0,), 5), steps, [1] * len(kernel))
+
+
+def test_one_code_is_exact_at_every_size():
+    quant, steps = Quant(INT8, (1.0,), -3), RANDOM.integers(-127, 128, (40, 48, 3, 3))
+    graph = convolution((1, 48, Symbol("height", 1, 200), Symbol("width", 1, 200)), quant, steps, (1, 1))
+    executable = Executable(Image.build(graph, PROCESSOR, 2))
+    assert "winograd" in " ".join(step.kernels for step in executable.steps)
+    for sides in ((1, 1), (6, 13), (19, 8)):
+        cells = RANDOM.integers(-128, 128, (1, 48, *sides), INT8)
+        np.testing.assert_array_equal(run_executable(executable, [cells])[0], direct_sums(cells, quant, steps, (1, 1)))
 
 
 def test_sums_without_bits_to_spare_take_a_smaller_transform():

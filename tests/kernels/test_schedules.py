@@ -6,6 +6,7 @@ from random import Random
 import pytest
 from support.graphs import Builder, quantized, random_network
 from support.kernels import PROCESSORS, assert_kernels_match_oracle, run_image
+from support.microkernels import multiplying_words
 from support.random_graphs import random_graph
 
 from lowtide.c_export.processors import named_processor
@@ -278,3 +279,12 @@ def test_a_view_that_leaves_its_buffer_is_refused(stages):
 def test_a_kernel_cannot_read_what_its_stage_does_not_declare(stages):
     with pytest.raises(AssertionError, match="has not declared"):
         emit_stage(replace(stages[2], reads=[]), TARGETS[0])
+
+
+def test_any_legal_schedule_of_winograd_in_integers_gives_the_same_bits():
+    builder = Builder(0)
+    x = builder.same_conv(builder.input(1, 3, 23, 26), 40, 1)
+    graph, inputs = builder.finish(builder.same_conv(builder.same_conv(x, 38, 3), 70, 3))
+    graph, processor = quantized(graph, inputs), multiplying_words()
+    assert sum(stage.name == "winograd output" for stage in plan_stages(graph, processor)) == 2
+    assert_same_bits_as_whole_steps(graph, inputs, processor, Random(0))

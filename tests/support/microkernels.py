@@ -56,6 +56,12 @@ def expanded(processor):
     return Expanded(host.triple, host.cpu, host.features, expands=True, other=processor)
 
 
+def multiplying_words():
+    """A processor that runs here, and has no dot product of bytes."""
+    words = named_processor("x86_64-linux-gnu", "x86-64-v3")
+    return words if host_processor().features >= words.features else expanded(words)
+
+
 def prefer(microkernel, monkeypatch):
     """Make layers take it wherever it is legal, and directly."""
     monkeypatch.setattr(layers, "choose_tiling", lambda *_: None)

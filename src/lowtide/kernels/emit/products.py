@@ -22,6 +22,7 @@ from lowtide.kernels.plan.products import ProductPlan
 from lowtide.kernels.ssa.lanes import fold_tree
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
+_FETCHING_TILES = 4  # the most that share fetching a panel, since a band of rows may have no more
 _PACE_BYTES = 8  # prefetching advances by multiples of this
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
 
@@ -249,7 +250,7 @@ class _Driver:
 
     def _prefetch_plan(self, panel: SsaValue, step_bytes: Dim, turn: Index, height: int) -> tuple[SsaValue, int]:
         """Where to prefetch from, and how many bytes a step. The tiles that share a panel share fetching the next."""
-        tiles = ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows)
+        tiles = min(ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows), _FETCHING_TILES)
         if not isinstance(self.rows, int):  # a call may have only a tile or two
             tiles = min(tiles, 2) if height == self.tile.rows else 1
         is_resident = self.right.nbytes <= 2 * self.kernel.processor.model.resident_bytes

@@ -142,7 +142,8 @@ class X86(InstructionSet):
         return features if "amx-tile" in features and request_tiles(triple) else features - X86.matrix_unit
 
     def model(self, cpu: str) -> MachineModel:
-        model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel()
+        # With narrower vectors, a tile of four rows wants its weights no faster than they come.
+        model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel(short_tile_rows=4)
         # Alone, a Zen 5 core reads 10 bytes of memory a cycle. Others take their share of that.
         return replace(model, prefetched_rate=6, pairs_products=True) if cpu == "znver5" else model
 

@@ -19,6 +19,7 @@ from lowtide.kernels.schedule.chains import Demand, Link, channel_slices
 from lowtide.kernels.schedule.steps import WHOLE, divide, nth_span
 
 _KEPT_FRACTION = 0.75  # of the private cache, that one task's weights and buffers may fill and still stay for the next
+_MOST_SLICED = 8  # private caches. A slice of channels uses a part of its buffer, but each thread has room for it all
 _UNHIDDEN_FRACTION = 1 / 8  # of the time to stream weights, that arithmetic does not cover
 
 
@@ -127,7 +128,8 @@ class StepCosts:
         for length, link in enumerate(links, 1):
             stage, banding = link.stage, link.banding
             slices = channel_slices(links[:length], slice_count) if is_sliced else None
-            if is_sliced and slices is None:
+            is_too_large = link.is_local and stage.output.nbytes > _MOST_SLICED * model.private_cache * images
+            if is_sliced and (slices is None or is_too_large):
                 return
             width = known(nth_span(*slices, 0)[1]) / slices.channels if slices and link.sliced else 1
             first, end = map(known, demand.rows(link))
