@@ -30,7 +30,7 @@ from lowtide.kernels.plan.stage import Access, Reach, in_step
 from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
 from lowtide.kernels.plan.winograd.choice import can_transform, choose_tiling
-from lowtide.kernels.plan.winograd.exact import SUM_BITS, multiplies_words, spare_bits
+from lowtide.kernels.plan.winograd.exact import multiplies_words, spare_bits
 from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
@@ -160,10 +160,10 @@ def _try_winograd(
     flat_windows = plane_windows(windows)
     channels = node.inputs[1].data[0].size // math.prod(window.size for window in flat_windows)
     choose = partial(choose_tiling, context.processor, flat.output.shape, channels, flat_windows, microkernel)
-    if microkernel.is_integer:  # the weights are read only if the layer could gain
-        tiling = choose(SUM_BITS) and x.quant and choose(spare_bits(node.inputs[1].data, x.quant))
-    else:
-        tiling = choose()
+    tiling = choose()
+    if tiling and microkernel.is_integer:  # the weights are read only if the layer could gain
+        assert x.quant
+        tiling = choose(spare_bits(node.inputs[1].data, x.quant))
     # Frames become images, which strides can say only if they go on evenly from one video to the next.
     is_ragged = x.shape[0] not in (1, flat.output.shape[0]) and not windows[0].is_identity
     if tiling is None or is_ragged:

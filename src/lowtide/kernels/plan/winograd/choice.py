@@ -14,7 +14,7 @@ from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.plan.balancing import product_cycles
 from lowtide.kernels.plan.tiles import ProductShape, with_weights
-from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, ExactTransform, is_exact
+from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, SUM_BITS, ExactTransform, is_exact
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
@@ -128,7 +128,7 @@ def choose_tiling(
     channels: int,
     windows: tuple[Sliding, Sliding],
     microkernel: Microkernel,
-    spare_bits: int = 0,
+    spare_bits: int = SUM_BITS,
 ) -> Tiling | None:
     """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic.
 

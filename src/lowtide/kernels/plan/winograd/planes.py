@@ -86,4 +86,6 @@ def as_planes(formula: Formula, x: View, filters: Filters, windows: Sequence[Sli
         weight = weight.swapaxes(1, 2)
     flat = _flattening(windows)(x)
     weight = weight.reshape(len(weight), -1, *(window.size for window in flat_windows))
-    return flat and Planes(formula, flat, weight, filters.dense_bias, flat_windows, frames, stride, filters.scales)
+    if flat is None:
+        return None
+    return Planes(formula, flat, weight, filters.dense_bias, flat_windows, frames, stride, filters.scales)
