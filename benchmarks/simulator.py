@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
+from unittest import mock
 
 import numpy as np
 import typer
 
 from lowtide.errors import CalibrationError, LowtideError, UnsupportedError
 from lowtide.ir import Graph
+from lowtide.targets.ethos_u import payload
 from lowtide.testing.cases import OPERATOR_CASES, Call, Case, Data
 from tests.support import networks, npu
 from tests.support.oracle import arrays, graph_of
@@ -104,11 +106,12 @@ def main(
         counts: dict[str, Counter[str]] = {kind: Counter() for kind in family or npu.MACS}
         for number, (name, build) in enumerate(_cases(suite, range(first, first + count), size).items(), first):
             built, is_jostled = build(), suite == "generated" and number % 3 == 1
-            for kind, found in counts.items():
-                found.update(
-                    _compare(name, built, chosen, number if is_jostled else None)
-                    for chosen in _turn(kind, number, settings)
-                )
+            with mock.patch.object(payload, "LEAST_CYCLES", 0):  # so that small layers take their other forms too
+                for kind, found in counts.items():
+                    found.update(
+                        _compare(name, built, chosen, number if is_jostled else None)
+                        for chosen in _turn(kind, number, settings)
+                    )
         for kind, found in counts.items():
             cells = (Path(suite).name, kind.upper(), *(f"{found[key]:,}" for key in _OUTCOMES))
             print(f"| {' | '.join(cells)} |", flush=True)
