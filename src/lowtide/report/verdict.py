@@ -56,7 +56,7 @@ def accuracy(data: Data) -> Finding:
         if data["precision"] == "float":
             why = "The model keeps its own floating-point types, so compiling measured no error."
             return Finding(Grade.NEUTRAL, "not quantized", "Not quantized", why)
-        why = f"It is in {data['precision']}, and compiling had no calibration data to compare it with float on."
+        why = f"It is in {data['precision']}, and the file holds no comparison with float."
         advice = "Check it on real inputs with `lowtide verify`."
         return Finding(Grade.DOUBTFUL, "accuracy not measured", "Not measured", why, advice)
     snr = measured["snr_db"]
