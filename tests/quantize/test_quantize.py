@@ -301,7 +301,7 @@ def test_calibration_streams_and_draws_no_bar_off_a_terminal(capfd):
 
 def test_a_long_chain_needs_no_recursion():
     y = x = build.placeholder("x", TensorType((1, 4), FLOAT32))
-    for _ in range(1500):
+    for _ in range(600):  # of two nodes each, which is past Python's limit of 1,000 frames
         y = build.clamp(Node(ops.Linear(), [y, build.constant(np.eye(4), FLOAT32)]), 0)
     inputs = (np.float32([[1, 2, 3, 4]]),)
     graph = quantize(Graph((x,), (y,)), [inputs], Simulation, Scheme())[0]

@@ -126,8 +126,8 @@ def sample_layers(
     """The errors in the first few calls. Large tensors are sampled, so that this takes little time and memory."""
     calls, originals = calls[:_MOST_CALLS], pairs.originals
     most = max(_MOST_VALUES // (len(originals) * len(calls) or 1), _LEAST_VALUES)
-    fractions = np.sort(np.arange(most) * _GOLDEN % 1)
-    cells = cache(lambda size: (fractions * size).astype(np.intp) if size > most else np.arange(size))
+    fractions = cache(lambda: np.sort(np.arange(most) * _GOLDEN % 1))  # slow, and a small model never needs them
+    cells = cache(lambda size: (fractions() * size).astype(np.intp) if size > most else np.arange(size))
 
     def sample(values: np.ndarray) -> np.ndarray:
         return values.reshape(-1)[cells(values.size)]
