@@ -6,17 +6,17 @@ import math
 
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.build import add, mul, sub
+from lowtide.ir.ops.elementwise import STAIRS
 from lowtide.ir.rewrite import rewrite, transform
 from lowtide.ir.types import FLOAT32
 from lowtide.passes.decompose import expand_division
 
-_STEPS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 _FARTHEST_STEP = 4  # operations after the division
 
 
 def _has_steps(node: Node) -> bool:
     match node.op:
-        case ops.Unary(function) | ops.Binary(function) if function in _STEPS:
+        case ops.Unary(function) | ops.Binary(function) if function in STAIRS:
             return True
     return isinstance(node.op, ops.Binary | ops.Cast) and not node.type.real.is_float
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lowtide.ir import Graph, Node, ops
-from lowtide.ir.ops.elementwise import COMPARISONS
+from lowtide.ir.ops.elementwise import COMPARISONS, STAIRS
 from lowtide.ir.types import FLOAT32, INT32, INT64
 from lowtide.quantize.roles import function_of, is_tap, real_operands, variables
 
-_STAIRS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 PERIODIC = ("sin", "cos")
 
 
@@ -20,7 +19,7 @@ class Exactness(NamedTuple):
 
 def decides(node: Node) -> bool:
     """Whether the result has no slope in its float operands, so that only their own accuracy can be measured."""
-    is_opaque = isinstance(node.op, ops.Unquantized) or function_of(node) in (*_STAIRS, "sign")
+    is_opaque = isinstance(node.op, ops.Unquantized) or function_of(node) in (*STAIRS, "sign")
     return is_opaque or node.dtype != FLOAT32
 
 
@@ -73,7 +72,7 @@ def _makes_whole_numbers(node: Node) -> bool:
         return False
     if function_of(node) in ("eq", "ne"):  # zero is exact in every format
         return any(source.is_constant and source.data.any() for source in node.inputs)
-    return function_of(node) in _STAIRS or (isinstance(node.op, ops.Cast) and node.dtype in (INT32, INT64))
+    return function_of(node) in STAIRS or (isinstance(node.op, ops.Cast) and node.dtype in (INT32, INT64))
 
 
 def _from_whole_numbers(graph: Graph, samples: set[Node]) -> set[Node]:
@@ -81,7 +80,7 @@ def _from_whole_numbers(graph: Graph, samples: set[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in graph.operations:
         is_index = isinstance(node.op, ops.Cast) and node.inputs[0].dtype in (INT32, INT64)
-        if is_index or (function_of(node) in _STAIRS and node not in samples):
+        if is_index or (function_of(node) in STAIRS and node not in samples):
             found.add(node)
         elif isinstance(node.op, ops.Movement | ops.Where):
             if any(source in found for source in real_operands(node)):

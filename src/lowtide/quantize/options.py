@@ -15,6 +15,7 @@ from lowtide.ir.types import INT8, INT16, DType
 from lowtide.quantize.roles import is_depthwise, is_layer
 
 ACTIVATION_DTYPES = {"int8": INT8, "a16w8": INT16}
+LARGEST_WEIGHT = 127  # in steps, on either side of zero
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Constraints:
     rules: tuple[Rule, ...] = ()  # run before calibration, so that the tensors that they add are measured
     plain_blocks: bool = False  # packed weights have one positive scale a row, or with 4 bits a bfloat16 one a block
     arriving_bits: Callable[[float], float] | None = None  # of a compressed weight, while so many products use one
-    weight_limit: int = 127  # of layers other than depthwise ones
+    weight_limit: int = LARGEST_WEIGHT  # of layers other than depthwise ones
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Scheme:
         return ACTIVATION_DTYPES[self.precision]
 
     def weight_limit(self, node: Node) -> int:
-        return self.constraints.weight_limit if is_layer(node) and not is_depthwise(node) else 127
+        return self.constraints.weight_limit if is_layer(node) and not is_depthwise(node) else LARGEST_WEIGHT
 
     def is_symmetric(self, dtype: DType) -> bool:
         return self.options.symmetric or dtype == INT16

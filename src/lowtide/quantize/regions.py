@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from lowtide.errors import LowtideError
 from lowtide.ir import Graph, Node, ops
+from lowtide.ir.ops.elementwise import STAIRS
 from lowtide.ir.types import FLOAT32, INT8
 from lowtide.quantize.exact import find_exact
 from lowtide.quantize.options import Constraints, Scheme
@@ -15,8 +16,8 @@ from lowtide.quantize.roles import PRODUCTS, function_of, is_embedding, is_layer
 # Functions that are steep, unbounded or discontinuous, so that evenly spaced steps suit them badly.
 _DELICATE_FUNCTIONS = {
     *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "pow", "sin", "cos", "sign"),
-    *("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
-    *("floor", "ceil", "round", "trunc", "div", "floor_div", "trunc_div", "remainder", "fmod"),
+    *("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2", "div"),
+    *STAIRS,
 }
 
 

@@ -98,6 +98,8 @@ DIVISIONS: dict[str, Callable[[Array, Array], Array]] = {
     "remainder": np.mod,
     "fmod": np.fmod,
 }
+# The functions whose results jump, so that the least error in an operand can make a whole step.
+STAIRS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add,
     "sub": np.subtract,

@@ -14,7 +14,7 @@ from lowtide.ir.rewrite import rewrite
 from lowtide.ir.serialize import decode_graph, encode_graph
 from lowtide.passes.attention import share_heads
 from lowtide.passes.long_sums import stage_long_sums
-from lowtide.quantize.options import Constraints
+from lowtide.quantize.options import LARGEST_WEIGHT, Constraints
 from lowtide.runtime.openvino import call_with_core, core, failing_to, is_inherited
 from lowtide.targets.base import Payload, Target
 from lowtide.targets.openvino.blob import pin_precision
@@ -126,7 +126,7 @@ def target(name: str, precision: str, *, device: str = "CPU", vnni: bool = False
         partial(emit, device),
         RULES,
         finish=guard_kernels,
-        constraints=Constraints(fuses=True, weight_limit=WEIGHT_LIMIT if may_saturate else 127),
+        constraints=Constraints(fuses=True, weight_limit=WEIGHT_LIMIT if may_saturate else LARGEST_WEIGHT),
         prepare=lambda graph: stage_long_sums(rewrite(graph, [share_heads, *rules])),
         dynamic=not device.startswith("NPU"),
         kept=KEPT,

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowtide.ir import Node, Quant, ops
 from lowtide.ir.evaluate import real_values
+from lowtide.ir.ops.elementwise import STAIRS
 from lowtide.ir.types import INT8, INT16, INT32
 from lowtide.targets.tosa.fixed_point import look_up, narrow, requantize, widen
 from lowtide.targets.tosa.table import missing, quant_of
@@ -15,8 +16,6 @@ from lowtide.targets.tosa.tensors import Tensor, elementwise
 
 # Fractional bits of the operands of an addition. An Ethos-U55 does it in one pass with exactly these.
 _ADD_BITS = {1: 19, 2: 14}
-# A 16-bit table interpolates, which would blur their steps.
-_STAIRS = ("floor", "ceil", "round", "trunc", "floor_div", "trunc_div", "remainder", "fmod")
 
 
 def _scalar_value(node: Node) -> float | None:
@@ -34,7 +33,7 @@ def tabulated(node: Node, *operands: Tensor) -> Tensor:
     before, after = quant_of(source), quant_of(node)
     if before.dtype != after.dtype:
         before, after = (Quant(INT16, (q.scale / 128,)) if q.dtype == INT8 else q for q in (before, after))
-    if INT32 in (before.dtype, after.dtype) or (before.dtype == INT16 and name in _STAIRS):
+    if INT32 in (before.dtype, after.dtype) or (before.dtype == INT16 and name in STAIRS):  # its table interpolates
         raise missing(node, f"{name} in {source.dtype}")
 
     def function(stored: np.ndarray) -> np.ndarray:
@@ -50,7 +49,7 @@ def _common_step(node: Node) -> float:
     return max(quant_of(source).scale for source in node.inputs) / 2**bits
 
 
-def _in_16_bits(x: Tensor, quant: Quant) -> tuple[Tensor, Quant]:
+def _as_int16(x: Tensor, quant: Quant) -> tuple[Tensor, Quant]:
     wide = Quant(INT16, quant.scales)
     return requantize(x, quant, wide), wide
 
@@ -64,7 +63,7 @@ def comparable(node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def _terms(a: Tensor, left: Quant, b: Tensor, right: Quant, step: float) -> tuple[Tensor, Tensor]:
     """In multiples of `step`. An Ethos-U adds operands of one width in one pass, and others in five."""
     if {left.dtype, right.dtype} == {INT8, INT16}:
-        (a, left), (b, right) = _in_16_bits(a, left), _in_16_bits(b, right)
+        (a, left), (b, right) = _as_int16(a, left), _as_int16(b, right)
     return widen(a, left, step), widen(b, right, step)
 
 
@@ -72,7 +71,7 @@ def _factors(a: Tensor, left: Quant, b: Tensor, right: Quant) -> tuple[Tensor, T
     """Without their zero points. An Ethos-U multiplies 16-bit ones in one pass, and 32-bit ones slowly."""
     if INT16 not in (left.dtype, right.dtype) or INT32 in (left.dtype, right.dtype):
         return widen(a, left), widen(b, right)
-    return _in_16_bits(a, left)[0], _in_16_bits(b, right)[0]
+    return _as_int16(a, left)[0], _as_int16(b, right)[0]
 
 
 def binary(node: Node, op: ops.Binary, a: Tensor, b: Tensor) -> Tensor:
