@@ -86,6 +86,14 @@ def _any_image(name: str) -> Model:
     return Model(module, {"x": torch.randn(1, 3, 192, 224)}, {"x": axes})
 
 
+def _enlarger(layer: nn.Module, channels: int = 16) -> Model:
+    """`layer` takes so many channels, and gives 16."""
+    convolutions = [nn.Conv2d(*widths, 3, padding=1) for widths in ((3, 32), (32, channels), (16, 3))]
+    module = nn.Sequential(convolutions[0], nn.ReLU(), convolutions[1], layer, convolutions[2]).eval()
+    axes = {axis: 2 * Dim(side, min=8, max=96) for axis, side in ((2, "rows"), (3, "columns"))}
+    return Model(module, {"input": torch.randn(1, 3, 96, 112)}, {"input": axes})
+
+
 def _decoder(tokens: int) -> Model:
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     module = with_static_cache(512, num_hidden_layers=4, vocab_size=8192, **sizes)
@@ -123,6 +131,10 @@ MODELS: dict[str, Callable[[], Model]] = {
     "ResNet-18, any size": partial(_any_image, "resnet18"),
     "LR-ASPP, any size": partial(_any_image, "lraspp_mobilenet_v3_large"),
     "U-Net, any size": partial(_any_image, "U-Net"),
+    "Pixel shuffle, any size": lambda: _enlarger(nn.PixelShuffle(2), 64),
+    "Nearest-exact by 2, any size": lambda: _enlarger(nn.Upsample(scale_factor=2, mode="nearest-exact")),
+    "Nearest-exact by 1.5, any size": lambda: _enlarger(nn.Upsample(scale_factor=1.5, mode="nearest-exact")),
+    "Bicubic, any size": lambda: _enlarger(nn.Upsample(scale_factor=2, mode="bicubic")),
     "Warp": lambda: Model(Warp(256).eval(), {"x": torch.randn(1, 3, 256, 256)}),
     "Llama, any length": partial(_decoder, 32),
     "Llama, one token": partial(_decoder, 1),

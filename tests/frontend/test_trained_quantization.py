@@ -3,16 +3,24 @@
 import numpy as np
 import timm
 import torch
+import torch.nn.functional as F
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuantizer, get_symmetric_quantization_config
 from support.oracle import graph_of, pytorch_results
 from torch import nn
-from torchao.quantization.pt2e import move_exported_model_to_eval
+from torchao.quantization.pt2e import move_exported_model_to_eval, qat_utils
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
 import lowtide
 
 
-def test_batch_norms_that_still_count_batches():
+def only_for_conv2d(helper):
+    return lambda model, conv, *args, **options: helper(model, conv, *args, **options) if conv is F.conv2d else model
+
+
+def test_batch_norms_that_still_count_batches(monkeypatch):
+    # torchao spends most of its time tracing patterns for three kinds of convolution that this model lacks.
+    for name in ("_fuse_conv_bn_qat_helper", "_fold_conv_bn_qat_helper"):
+        monkeypatch.setattr(qat_utils, name, only_for_conv2d(getattr(qat_utils, name)))
     torch.manual_seed(0)
     inputs = (torch.randn(2, 3, 8, 8),)
     model = nn.Sequential(timm.layers.ConvNormAct(3, 8, 3), timm.layers.ConvNormAct(8, 4, 1)).train()

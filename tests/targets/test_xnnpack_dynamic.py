@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from support.dynamic import CASES, calls, compiled
 from support.oracle import assert_results_match, pytorch_results
 from support.phone import run_on_phone
 from support.stock import compile_graph
+from torch import nn
 
+import lowtide
 from lowtide.ir import Graph, Node, TensorType, build, ops
 from lowtide.ir.dims import Symbol
 from lowtide.ir.evaluate import evaluate
@@ -56,6 +59,15 @@ def test_each_size_gives_pytorchs_result_with_the_work_delegated(name):
         assert_results_match(results := program.run(*inputs), pytorch_results(model, inputs))
         for ours, theirs in zip(results, with_cache, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize(("batch", "precision"), [(1, "float"), (2, "float"), (2, "int8")])
+def test_a_pixel_shuffle_between_layers_is_right(batch, precision):
+    layers = nn.Conv2d(3, 18, 1), nn.PReLU(18), nn.PixelShuffle(3), nn.Conv2d(2, 3, 3)
+    model, inputs = nn.Sequential(*layers).eval(), (torch.randn(batch, 3, 5, 7),)
+    program = lowtide.compile(model, inputs, "xnnpack", precision, [inputs] if precision == "int8" else None)
+    assert not host_kernels(program)
+    assert_results_match(program.run(*inputs), pytorch_results(model, inputs), 0.1 if precision == "int8" else None)
 
 
 @pytest.mark.parametrize("name", ["classifier", "pools", "excitation", "sound", "means", "nearest", "transposed"])

@@ -91,3 +91,13 @@ def test_a_tied_table_is_stored_once_and_stays_packed(kind):
         assert_results_match(results[1:], [results[0] @ weights.real().T], 2e-2)
     with pytest.raises(InputError):
         program.run(np.array([3000]))
+
+
+@pytest.mark.parametrize(("bits", "step"), [(4, -8), (4, 7), (8, -127), (8, 127)])
+def test_the_largest_products_do_not_saturate(bits, step):
+    block, dtype = (32, BFLOAT16) if bits == 4 else (256, FLOAT32)
+    values, scales = stored_values(np.full((37, 256), step), bits), np.ones((37, 256 // block), dtype)
+    x = build.placeholder("x", TensorType((2, 256), FLOAT32))
+    layer = PackedWeights(BlockMatrix(bits, 256, block, values, scales)).linear(x, rounding=256)
+    (result,) = compile_graph(Graph((x,), (layer,)), "xnnpack").run(np.repeat(np.float32([[255], [-255]]), 256, 1))
+    np.testing.assert_allclose(result, np.repeat([[255 * 256 * step], [-255 * 256 * step]], 37, 1), rtol=1e-6)

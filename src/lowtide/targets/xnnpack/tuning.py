@@ -22,6 +22,7 @@ from lowtide.passes.simplify import nest_concats
 from lowtide.targets.xnnpack.dynamic import avoid_inferring, can_infer
 from lowtide.targets.xnnpack.guards import guard_kernels
 from lowtide.targets.xnnpack.packed import rotate_apart, suit_kernels
+from lowtide.targets.xnnpack.shuffles import shuffle_channels_last
 from lowtide.targets.xnnpack.transposed import transposed_convolution
 from lowtide.targets.xnnpack.views import reduce_views
 
@@ -37,7 +38,7 @@ def layout(node: Node) -> ops.Order | None:
 def prepare(graph: Graph) -> Graph:
     graph = convert_pixels_first(graph, quantizes=False)
     graph = rotate_apart(unmask_softmaxes(graph))
-    graph = reduce_views(rewrite(graph, [transposed_convolution, suit_kernels, share_heads]))
+    graph = reduce_views(rewrite(graph, [transposed_convolution, shuffle_channels_last, suit_kernels, share_heads]))
     return stage_long_sums(count_exactly(nest_concats(graph)))
 
 
