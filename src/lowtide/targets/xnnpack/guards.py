@@ -45,8 +45,9 @@ def _rsqrt(x: Node) -> Node:
 
 
 def _log(x: Node) -> Node:
+    """Without AVX-512, the kernel takes a NaN's bits for a number."""
     part, excess = _factors(x)
-    return add(unary("log", part), unary("log", excess))
+    return add(add(unary("log", part), unary("log", excess)), _nans_of(x))
 
 
 def _exp(x: Node) -> Node:
