@@ -14,7 +14,7 @@ demo: setup
 	$(BIN)/python examples/classify_photo.py
 
 test: setup
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

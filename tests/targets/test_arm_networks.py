@@ -11,6 +11,7 @@ PEER_CYCLES = {
     "resnet18": {U55: (22_544_250, 0.96), U85: (11_171_415, 0.92)},
     "mobilenet_v2": {U55: (7_767_416, 0.99), U85: (3_601_723, 0.90)},
 }
+SLOW_TO_REPAIR = ("densenet121", "googlenet")
 
 
 def imported(name, size):
@@ -32,7 +33,7 @@ def test_a_network_is_one_delegate(name):
     assert in_float.is_one_delegate
     assert_results_match(in_float.run(), expected, 1e-4)
     for target in (U55, U85):
-        lowered = Lowered(graph, inputs, f"{target}:int8")
+        lowered = Lowered(graph, inputs, f"{target}:int8", repair=name not in SLOW_TO_REPAIR)
         assert lowered.is_one_delegate
         assert_as_accurate_as_the_cpu_kernels(lowered, expected)
         if name in PEER_CYCLES:

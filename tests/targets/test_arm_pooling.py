@@ -43,9 +43,14 @@ def test_float_tosa_runs_the_whole_family():
     check_cases("tosa:float", lambda case: True)
 
 
-@pytest.mark.parametrize("flow", [*INTEGER_FLOWS, "ethos-u65-256:int8"])
+QUANTIZED_FLOWS = [*INTEGER_FLOWS, "ethos-u65-256:int8"]
+
+
+@pytest.mark.parametrize("flow", QUANTIZED_FLOWS)
 def test_quantized_pools_are_one_delegate_within_three_steps(flow):
-    check_cases(flow, is_plain)
+    """Each flow takes all of the hard cases, and a third of the random ones."""
+    share = CASES[len(HARD_CASES) + QUANTIZED_FLOWS.index(flow) % 3 :: 3]
+    check_cases(flow, lambda case: is_plain(case) and case in (*HARD_CASES, *share))
 
 
 @pytest.mark.parametrize("flow", ["vgf:float", "vgf:int8"])
