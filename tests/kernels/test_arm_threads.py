@@ -50,8 +50,8 @@ int main(void) {{
 
 
 def main_source(image, arrays):
-    about = image.description
-    workspace = Workspace(image, 0, 0, Room(about.arena_bytes, about.thread_bytes))
+    header = image.header
+    workspace = Workspace(image, 0, 0, Room(header.arena_bytes, header.thread_bytes))
     arrays = {"workspace": workspace.memory, "weights": image.weights, "table": image.table, **arrays}
 
     def in_c(word):
@@ -80,7 +80,7 @@ def test_workers_share_calls_sleep_and_wake(tmp_path):
     inputs = [builder.normal(*example.shape) for _ in range(CALLS)]
     expected = [evaluate(graph, [array])[0] for array in inputs]
     image = Image.build(graph, processor, THREADS)
-    assert image.description.threads == THREADS and len(image.description.steps) > 1
+    assert image.header.threads == THREADS and len(image.header.steps) > 1
 
     (tmp_path / "main.c").write_text(main_source(image, {"input": example, "output": expected[0]}))
     objects = [*image.objects, compile_object(workers_source(processor), processor)]

@@ -32,7 +32,7 @@ def network(seed=0):
 
 def on_threads(graph, threads):
     executable = Executable(Image.build(graph, host_processor(), threads))
-    assert executable.image.description.threads == threads
+    assert executable.image.header.threads == threads
     return executable
 
 

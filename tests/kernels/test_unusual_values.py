@@ -41,7 +41,7 @@ def filters(channels, columns, kernel):
 
 def runner(graph, processor=None, threads=1, *, expecting):
     executable = Executable(Image.build(graph, processor or host_processor(), threads))
-    assert any(expecting in step.kernels for step in executable.image.description.steps)
+    assert any(expecting in step.kernels for step in executable.image.header.steps)
     return lambda x: executable.run(x)[0]
 
 
@@ -94,7 +94,7 @@ def test_ordinary_images_are_not_convolved_directly(kind):
     image = Image.build(graph, host_processor(), 1)
     weights = image.weights.copy()
     weights[-weight.size * 4 :] = 0xFF
-    broken = Executable(Image(image.description, image.objects, image.table, weights))
+    broken = Executable(Image(image.header, image.objects, image.table, weights))
     assert np.isfinite(broken.run(x)[0]).all()
     x[0, 0, 9, 9] = 1e18
     assert np.isnan(broken.run(x)[0]).any()

@@ -31,7 +31,7 @@ def test_the_estimate_follows_the_work_and_the_memory_of_the_generated_code(file
     page = lowtide.load(file).report.to_html()
     cycles = _figures(page, "cycles")
     assert cycles.keys() == {"0", "2", "3"} and cycles["2"] > 0.8 * sum(cycles.values())
-    header = CpuModel(read_cpu_method(file).payload, threads=1).executable(()).image.description
+    header = CpuModel(read_cpu_method(file).payload, threads=1).executable(()).image.header
     reserved = header.arena_bytes + header.thread_bytes
     assert reserved / 2 < max(_figures(page, "planned_bytes").values()) <= reserved
 

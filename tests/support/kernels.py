@@ -37,7 +37,7 @@ def guarded(size, *, at_end, shift=0):
 
 def _run_guarded(executable, inputs, at_end, shift):
     image, workspace = executable.image, executable.workspace()
-    about, room, constant = image.description, executable.room, len(inputs) - image.description.state_pairs
+    header, room, constant = image.header, executable.room, len(inputs) - image.header.state_pairs
 
     def tensor(shape, dtype):
         return guarded(int(np.prod(shape)) * dtype.itemsize, at_end=at_end, shift=shift).view(dtype).reshape(shape)
@@ -47,7 +47,7 @@ def _run_guarded(executable, inputs, at_end, shift):
         argument[...] = values
     regions = {
         Region.ARENA: guarded(room.arena, at_end=at_end),
-        Region.THREAD: guarded(room.thread * about.threads, at_end=at_end),
+        Region.THREAD: guarded(room.thread * header.threads, at_end=at_end),
         Region.WEIGHTS: guarded(image.weights.size, at_end=at_end),
         Region.TABLES: guarded(image.table.size, at_end=at_end),
     }

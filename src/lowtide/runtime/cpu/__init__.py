@@ -1,4 +1,4 @@
-"""Runs a graph on this machine, in code generated for its processor and for the exact shapes."""
+"""Runs a graph on this machine, in code generated for its processor."""
 
 from lowtide.runtime.cpu.model import CpuModel
 

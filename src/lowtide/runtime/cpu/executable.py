@@ -36,28 +36,28 @@ class Executable:
     """It takes one set of shapes. That of a dynamic image takes none, and gives those that do with `at`."""
 
     def __init__(self, image: Image) -> None:
-        about = image.description
-        self.image, self.is_dynamic = image, about.measured_words > 0
+        header = image.header
+        self.image, self.is_dynamic = image, header.measured_words > 0
         self._code = LoadedFunction(image.objects, RUN_TASK, *[MEASURE] * self.is_dynamic)
         self.call, self._pool = thread_pool()
         self.inputs, self.outputs = (
-            [(tuple(shape), DTYPES[dtype]) for shape, dtype in tensors] for tensors in (about.inputs, about.outputs)
+            [(tuple(shape), DTYPES[dtype]) for shape, dtype in tensors] for tensors in (header.inputs, header.outputs)
         )
-        self.room = self._most_room = Room(about.arena_bytes, about.thread_bytes)
+        self.room = self._most_room = Room(header.arena_bytes, header.thread_bytes)
         self._measured: np.ndarray | None = None
-        self._state_pairs = about.state_pairs
+        self._state_pairs = header.state_pairs
         self._idle = [] if self.is_dynamic else [self.workspace()]
 
     def at(self, shapes: Shapes) -> Executable:
         """It shares the code, the weights and the working memory."""
-        about, sized = self.image.description, copy.copy(self)
-        problem, words = about.problems[0], np.empty(about.measured_words, np.int64)
+        header, sized = self.image.header, copy.copy(self)
+        problem, words = header.problems[0], np.empty(header.measured_words, np.int64)
         if list(map(len, shapes)) == [len(shape) for shape, _ in self.inputs]:
             lengths = np.array([length for shape in shapes for length in shape], np.int64)
             _MEASURE_TYPE(self._code.others[MEASURE])(
                 self.image.table.ctypes.data, lengths.ctypes.data, words.ctypes.data
             )
-            problem = about.problems[-words[Measure.SHORTFALL]] if words[Measure.SHORTFALL] else ""
+            problem = header.problems[-words[Measure.SHORTFALL]] if words[Measure.SHORTFALL] else ""
         if problem:
             raise InputError(f"the model cannot take inputs of shapes {list(map(list, shapes))}: {problem}")
         sizes = map(int, self._after_steps(words))
@@ -67,11 +67,11 @@ class Executable:
         return sized
 
     def _after_steps(self, measured: np.ndarray) -> np.ndarray:
-        return measured[Measure.outputs(len(self.image.description.steps)) :]
+        return measured[Measure.outputs(len(self.image.header.steps)) :]
 
     @property
     def steps(self) -> list[StepSummary]:
-        steps = self.image.description.steps
+        steps = self.image.header.steps
         if self._measured is None:
             return steps
         words = map(int, self._after_steps(self._measured)[sum(len(shape) for shape, _ in self.outputs) :])
@@ -126,7 +126,7 @@ class Executable:
     def step_seconds(self, inputs: Sequence[np.ndarray], repeats: int) -> np.ndarray:
         """The median time of each step."""
         outputs, workspace = self.run(*inputs)[: len(self.outputs)], self.workspace()
-        times = np.zeros((repeats, len(self.image.description.steps) + 1, 2), np.int64)
+        times = np.zeros((repeats, len(self.image.header.steps) + 1, 2), np.int64)
         for row in times:
             workspace.words[Job.TIMES] = row.ctypes.data
             self.call(workspace.address, (*inputs, *outputs))

@@ -61,7 +61,7 @@ class ImageHeader:
 
 @dataclass(frozen=True)
 class Image:
-    description: ImageHeader
+    header: ImageHeader
     objects: list[bytes]
     table: np.ndarray
     weights: np.ndarray
@@ -90,7 +90,7 @@ class Image:
         inputs, outputs = (
             [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.results)
         )
-        description = ImageHeader(
+        header = ImageHeader(
             inputs,
             outputs,
             generated.arena_bytes,
@@ -105,8 +105,8 @@ class Image:
             generated.problems,
         )
         if name:
-            cache.write(name, b"".join([json.dumps(asdict(description)).encode(), b"\n", *objects, table.data]))
-        return Image(description, objects, table, _weights_in_use.setdefault(digest, weights))
+            cache.write(name, b"".join([json.dumps(asdict(header)).encode(), b"\n", *objects, table.data]))
+        return Image(header, objects, table, _weights_in_use.setdefault(digest, weights))
 
     @staticmethod
     def fetch(name: str) -> Image | None:
@@ -115,14 +115,12 @@ class Image:
             return None
         stream = io.BytesIO(entry.data)
         fields = json.loads(stream.readline())
-        description = ImageHeader(**fields | {"steps": [StepSummary(**step) for step in fields["steps"]]})
-        objects = list(map(stream.read, description.object_bytes))
+        header = ImageHeader(**fields | {"steps": [StepSummary(**step) for step in fields["steps"]]})
+        objects = list(map(stream.read, header.object_bytes))
         table = allocate(len(entry) - stream.tell())
         stream.readinto(table.data)
-        digest = description.weights_digest
+        digest = header.weights_digest
         weights = _weights_in_use.get(digest)
         if weights is None:
             weights = cache.read(digest) if digest != xxhash.xxh3_128_hexdigest(b"") else allocate(0)
-        return (
-            None if weights is None else Image(description, objects, table, _weights_in_use.setdefault(digest, weights))
-        )
+        return None if weights is None else Image(header, objects, table, _weights_in_use.setdefault(digest, weights))

@@ -69,7 +69,7 @@ def profile_program(
 ) -> list[StepProfile]:
     inputs = [np.asarray(array, array.dtype.newbyteorder("="), order="C") for array in arrays]
     executable = CpuModel(payload, threads).executable(tuple(array.shape for array in inputs))
-    threads = executable.image.description.threads
+    threads = executable.image.header.threads
     once = executable.step_seconds(inputs, 1).sum()
     times = executable.step_seconds(inputs, int(np.clip(seconds / max(once, 1e-6), 3, 1000)))
     result = []

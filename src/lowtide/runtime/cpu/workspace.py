@@ -28,13 +28,13 @@ class Room(NamedTuple):
 
 class Workspace:
     def __init__(self, image: Image, run_task: int, pool: int, room: Room) -> None:
-        about = image.description
-        arguments = len(about.inputs) + len(about.outputs)
-        counter_row = counter_row_bytes(len(about.steps))
+        header = image.header
+        arguments = len(header.inputs) + len(header.outputs)
+        counter_row = counter_row_bytes(len(header.steps))
         thread_bytes = align(room.thread, _PAGE)
         counters = align(8 * (Job.BASES + Region.ARGUMENTS + arguments), APART)
-        threads = align(counters + counter_row * (about.threads + 1), _PAGE)
-        arena = threads + thread_bytes * about.threads
+        threads = align(counters + counter_row * (header.threads + 1), _PAGE)
+        arena = threads + thread_bytes * header.threads
         self.room, self.memory = room, allocate(arena + room.arena)
         self.measured: np.ndarray | None = None  # of the dynamic sizes that it is set up for
         start = self.memory.ctypes.data
@@ -43,7 +43,7 @@ class Workspace:
         values = {
             Job.RUN_TASK: run_task,
             Job.POOL: pool,
-            Job.THREADS: about.threads,
+            Job.THREADS: header.threads,
             Job.THREAD_BYTES: thread_bytes,
             Job.COUNTERS: start + counters,
             Job.COUNTER_ROW: counter_row // 8,
@@ -54,7 +54,7 @@ class Workspace:
             Job.BASES + Region.ARENA: start + arena,
             Job.BASES + Region.WEIGHTS: image.weights.ctypes.data,
             Job.BASES + Region.TABLES: image.table.ctypes.data,
-            Job.BASES + Region.STEPS: image.table.ctypes.data + about.table_start,
+            Job.BASES + Region.STEPS: image.table.ctypes.data + header.table_start,
             Job.BASES + Region.STATUS: start + 8 * Job.STATUS,
         }
         self.words[list(values)] = list(values.values())
