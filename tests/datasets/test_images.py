@@ -1,4 +1,5 @@
 import itertools
+import struct
 import tracemalloc
 
 import numpy as np
@@ -67,6 +68,28 @@ def test_a_photograph_is_turned_upright(tmp_path, name):
         options = {"quality": 100, "subsampling": 0} if name == "a.jpg" else {}
         Image.fromarray(np.rot90(pixels, turns)).save(tmp_path / name, exif=exif, **options)
         np.testing.assert_allclose(read(tmp_path / name).astype(int), upright, atol=5 * bool(options))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+def test_malformed_tags_do_not_cost_the_photograph(tmp_path, name):
+    upright, orientation = noise(12, 16), (0x0112, 3, 1, b"\6")
+    for mistyped in [(0x011A, 2, 3, b"72"), (0x0128, 9, 1, b"\xff" * 4), (0x0213, 7, 4, b"0100")]:
+        tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (orientation, mistyped))
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+        Image.fromarray(np.rot90(upright)).save(tmp_path / name, exif=exif, lossless=True)
+        np.testing.assert_array_equal(read(tmp_path / name), upright)
+    for exif in (b"Exif\0\0no tags at all", b"Exif\0\0II*\0"):
+        Image.fromarray(upright).save(tmp_path / name, exif=exif, lossless=True)
+        np.testing.assert_array_equal(read(tmp_path / name), upright)
+
+
+def test_links_that_lead_round_in_a_circle_are_followed_once(tmp_path):
+    for own, other in ("ab", "ba"):
+        (tmp_path / own).mkdir()
+        (tmp_path / own / "link").symlink_to(tmp_path / other)
+        Image.fromarray(noise(4, 4)).save(tmp_path / own / "x.png")
+    names = [call.samples[0].name for call in read_data_set([tmp_path / "a"], FRAME, None)]
+    assert names == [f"{tmp_path}/a/x.png", f"{tmp_path}/a/link/x.png"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])

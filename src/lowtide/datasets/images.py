@@ -82,11 +82,14 @@ def _files(root: Path) -> list[_File]:
 
 
 def _walk(root: Path) -> Iterator[_File]:
-    """Links are followed, unless they lead back up."""
+    """Links are followed, unless they lead back to a folder on the way to them."""
+    ways: dict[Path, tuple[Path, ...]] = {}  # the real folders that each one is reached through, and itself
     for folder, inner, names in os.walk(root, onerror=_warn_of_folder, followlinks=True):
-        here = Path(folder).resolve()
-        inner[:] = sorted(it for it in filter(_is_visible, inner) if not here.is_relative_to((here / it).resolve()))
-        parts = Path(folder).relative_to(root).parts
+        here = Path(folder)
+        way = ways[here] = (*ways.get(here.parent, ()), here.resolve())
+        leads = {name: (here / name).resolve() for name in filter(_is_visible, inner)}
+        inner[:] = sorted(name for name, real in leads.items() if not any(it.is_relative_to(real) for it in way))
+        parts = here.relative_to(root).parts
         for name in sorted(filter(_is_visible, names)):
             yield _File(f"{folder.rstrip(os.sep)}{os.sep}{name}", parts[0] if parts else None)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from lowtide.datasets.made_up import least_shape
 from lowtide.errors import InputError
@@ -18,6 +19,15 @@ from lowtide.runtime.preprocessing import Preprocessing
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _WHITE, _WHITE_16_BITS = 255, 65535
 _LONGEST = 16  # times the input's side. A thinner strip is cut before it is enlarged, which would take gigabytes.
+_TO_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -96,15 +106,26 @@ def _decoded(path: Path, mode: str) -> Image.Image:
             if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
                 raise ValueError("its pixels are floats or signed numbers, and nothing says which value is white")
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            image = _upright(image)
         if image.mode.startswith("I"):  # `convert` would clip 16 bits, not scale them
             image = Image.fromarray(np.rint(np.asarray(image) * (_WHITE / _WHITE_16_BITS)).astype(np.uint8))
         image = image.convert("RGBA") if image.mode == "P" else image
         return image if image.mode == mode else image.convert(mode)  # which would copy
     except UnidentifiedImageError as error:
         raise InputError(f"{path} is not an image that Pillow reads") from error
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders has errors of its own kinds.
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on any that a camera gave the wrong type."""
+    try:
+        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # the pixels are whole, though the tags are not
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _resized(size: tuple[int, int], frame: list[int], fit: str) -> tuple[int, int]:
