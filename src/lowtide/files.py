@@ -12,6 +12,12 @@ from typing import IO
 from lowtide.errors import LowtideError
 
 _OWN_DESCRIPTORS = Path("/proc/self/fd")
+_PERMISSIONS = 0o777
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is something other than a file, such as a pipe or a device, which cannot be replaced."""
+    return path.exists() and not path.is_file()
 
 
 def write_atomically(
@@ -25,7 +31,7 @@ def write_atomically(
 def atomic_file(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole. A link is followed, and a pipe is written to as it is.
 
-    Unless `durable`, a power cut may cost the earlier file too.
+    It has the permissions of the file that it replaces. Unless `durable`, a power cut may cost the earlier file too.
     """
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise LowtideError(f"cannot write to {path!r}: it is not a path")
@@ -34,13 +40,15 @@ def atomic_file(path: str | os.PathLike[str], durable: bool = True) -> Iterator[
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".lowtide-{secrets.token_hex(8)}.partial")
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if is_stream(Path(path)):
             with Path(path).open("wb") as pipe:
                 yield pipe
             return
         try:
             nameless = _open_nameless(final.parent)
             with nameless or partial.open("xb") as file:
+                with suppress(OSError):  # there may be no earlier file, and some file systems have no permissions
+                    os.fchmod(file.fileno(), final.stat().st_mode & _PERMISSIONS)
                 yield file
                 file.flush()
                 if durable and final.exists():

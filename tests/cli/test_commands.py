@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +58,18 @@ def test_an_error_is_one_short_message(folder):
         [sys.executable, "-m", "lowtide", "run", "none.pte"], capture_output=True, text=True, cwd=folder
     )
     assert (result.returncode, result.stderr) == (1, "error: cannot read none.pte: No such file or directory\n")
+
+
+def test_the_systems_errors_are_one_message_too(folder):
+    def message(*arguments):
+        with Path("/dev/full").open("w") as full:
+            command = [sys.executable, "-m", "lowtide", *arguments]
+            result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, cwd=folder)
+        assert result.returncode == 1
+        return result.stderr
+
+    assert message("inspect", "model.pte") == "error: No space left on device\n"
+    assert message("inspect", "model.pte", "--html", "y" * 300) == f"error: {'y' * 300}: File name too long\n"
 
 
 @pytest.mark.parametrize(
@@ -158,6 +171,12 @@ def test_a_destination_is_checked_first(command):
     assert "there is no folder" in command("compile", "model.pt2", "-o", "none/out.pte").text
 
 
+def test_a_private_file_stays_private(command, tmp_path):
+    (tmp_path / "y.npy").touch(0o600)
+    assert command("run", "model.pte", "x.npy", "-o", tmp_path / "y.npy").status == 0
+    assert np.load(tmp_path / "y.npy").shape == (1, 20) and (tmp_path / "y.npy").stat().st_mode & 0o777 == 0o600
+
+
 def test_an_outputs_name_is_honoured_or_refused(command, model, folder, tmp_path):
     for name in ("Y.NPZ", "y.json", "Y.Npy", ""):
         assert command("run", "model.pte", "x.npy", "-o", f"{tmp_path}/{name}").status == 0
@@ -165,6 +184,7 @@ def test_an_outputs_name_is_honoured_or_refused(command, model, folder, tmp_path
     for values in (*saved, np.load(tmp_path / "Y.Npy"), json.loads((tmp_path / "y.json").read_text())["output"]):
         np.testing.assert_allclose(values, expected(model, folder), atol=1e-5)
     assert "end it in .npy, .npz or .json" in command("run", "model.pte", "x.npy", "-o", tmp_path / "y.csv").text
+    assert "end it in" in command("run", "model.pte", "x.npy", "-o", "/dev/shm/y.csv").text
     assert "there is no folder" in command("run", "model.pte", "x.npy", "-o", f"{tmp_path}/none/").text
     assert "standard output" in command("export", "model.pte", "-o", "-").text
     assert len(list(tmp_path.iterdir())) == 4 and not (folder / "-").exists()

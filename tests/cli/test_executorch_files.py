@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from executorch import exir
+from PIL import Image
 from torch import nn
 
 import lowtide
@@ -68,6 +69,8 @@ def test_verify_and_bench(command):
     assert result.status == 0 and "The worst samples:\n  x.npy[" in result.text
     assert command("verify", "net.pt2", "x.npy", "--program", "net.pte", "--precision", "float").status == 1
     assert json.loads(command("bench", "net.pte", "--seconds", "0", "--json").text)["calls"] == 1
+    for misplaced in (["net.pte"], ["net.pt2", "net.pte"]):
+        assert "--program net.pte" in command("verify", *misplaced).text
     assert "cpu target" in command("bench", "net.pte", "--profile").text
     assert "did not write" in command("export", "net.pte").text
 
@@ -97,6 +100,26 @@ def test_run_with_state_branches_numbers_dynamic_sizes_and_channels_last(command
         np.testing.assert_array_equal(results["output_1"], image.relu())
     assert command("verify", tmp_path / "counter.pt2", "--program", tmp_path / "counter.pte").status == 0
     assert command("bench", tmp_path / "counter.pte", "--seconds", "0").status == 0
+
+
+class Bright(nn.Module):
+    def forward(self, images):
+        return (images.flatten() > 0.5).nonzero()
+
+
+def test_dynamic_outputs_get_a_row_for_each_image_unless_their_shapes_differ(command, tmp_path):
+    exported = torch.export.export(Bright(), (torch.rand(1, 1, 4, 4),))
+    save(tmp_path, "bright", exported, exir.to_edge(exported))
+    pictures = {"a": np.eye(4), "b": np.eye(4)[::-1], "c": np.ones((4, 4))}
+    for name, pixels in pictures.items():
+        Image.fromarray(np.uint8(255 * pixels)).save(tmp_path / f"{name}.png")
+    found = {name: np.argwhere(pixels.ravel()) for name, pixels in pictures.items()}
+    run = ("run", tmp_path / "bright.pte", "--mean=0", "--std=1")
+    assert command(*run, tmp_path / "a.png", tmp_path / "b.png", "-o", tmp_path / "y.npy").status == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), [found["a"], found["b"]])
+    assert "save it to a .npz" in command(*run, tmp_path, "-o", tmp_path / "y.npy").text
+    assert command(*run, tmp_path, "-o", tmp_path / "y.npz").status == 0
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")[f"{tmp_path}/c.png/output"], found["c"])
 
 
 def test_an_ethos_u_file_runs_on_the_simulator(command, tmp_path):

@@ -3,6 +3,7 @@
 import gc
 import io
 import logging
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -38,6 +39,17 @@ def _lowtide(
     """Compile PyTorch models to ExecuTorch .pte files, and run them."""
 
 
+def _flush_output() -> None:
+    """Now, since at exit a failure would be printed as a fault of the program's. A reader may stop when it likes."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
 def main() -> None:
     # Other warnings are Lowtide's dependencies talking to their developers.
     warnings.simplefilter("ignore")
@@ -48,9 +60,14 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name or a class's need not suit the locale
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        app(prog_name="lowtide")
+        try:
+            app(prog_name="lowtide")
+        finally:
+            _flush_output()
     except LowtideError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:  # such as a full disk, or a path through a folder that may not be entered
+        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
     except MemoryError:
         sys.exit("error: out of memory: try a smaller batch or model")
     finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from lowtide.errors import LowtideError
-from lowtide.files import atomic_file
+from lowtide.files import atomic_file, is_stream
 
 STANDARD_OUTPUT = Path("/dev/stdout")
 
@@ -30,6 +30,8 @@ def destination(given: str | Path, default_name: str, *sources: Path | str | Non
         raise LowtideError(f"cannot write {path}: {problem}")
     if path.is_file() and any(source and Path(source).is_file() and path.samefile(source) for source in sources):
         raise LowtideError(f"cannot write {path}: it is an input of this command")
+    if not is_stream(path) and not os.access(folder := Path(os.path.realpath(path)).parent, os.W_OK):
+        raise LowtideError(f"cannot write {path}: the folder {folder} cannot be written to")
     return path
 
 

@@ -41,3 +41,5 @@ def command(
         program, name, output, triple, cpu, shapes, threads, executorch, workspace_limit=workspace_limit, log=print
     )
     print("Saved {} and {}".format(*paths))
+    if executorch:
+        print(f"Saved {output / name}_backend.cpp and {output / name}.pte, for the ExecuTorch runtime")

@@ -13,10 +13,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from lowtide.cli.destinations import opened, require_binary
+from lowtide.cli.destinations import STANDARD_OUTPUT, opened, require_binary
 from lowtide.datasets import DataSet
 from lowtide.datasets.classes import check_class_names, class_scores
 from lowtide.errors import LowtideError
+from lowtide.files import is_stream
 from lowtide.ir.dims import symbols_of
 from lowtide.ir.types import BFLOAT16
 from lowtide.runtime.model import Model
@@ -24,6 +25,7 @@ from lowtide.runtime.model import Model
 _FORMATS = (".npy", ".npz", ".json")
 _FILES_KEY = "files"
 _CLASSES_SHOWN = 3
+_UNLIKE_SHAPES = "the output's shape may differ from one image to the next: save it to a .npz file"
 
 
 def _each_sample(model: Model, data: DataSet) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
@@ -58,24 +60,25 @@ def _best_classes(scores: np.ndarray, names: Sequence[str] | None) -> str:
 def output_format(path: Path, model: Model, data: DataSet) -> str:
     """By the name's ending, in either case. A pipe has none, and takes what holds the results."""
     suffix = path.suffix.lower()
-    is_one_array = len(model.outputs) == 1 and (data.length == 1 or _have_fixed_shapes(model))
+    is_one_array = len(model.outputs) == 1 and (data.length == 1 or _may_stack(model))
     if suffix not in _FORMATS:
         require_binary(path)
-        if (path.exists() and not path.is_file()) or path.parent.is_relative_to("/dev"):
+        if path == STANDARD_OUTPUT or is_stream(path):
             return ".npy" if is_one_array else ".npz"
         raise LowtideError(f"cannot tell from its name how to write {path}: end it in .npy, .npz or .json")
     if suffix == ".npy" and len(model.outputs) != 1:
         names = ", ".join(model.outputs)
         raise LowtideError(f"the program has {len(model.outputs)} outputs ({names}): save them to a .npz file")
     if suffix == ".npy" and not is_one_array:
-        raise LowtideError("the output's shape may differ from one image to the next: save it to a .npz file")
+        raise LowtideError(_UNLIKE_SHAPES)
     return suffix
 
 
-def _have_fixed_shapes(model: Model) -> bool:
-    """Whether all images give the same. They do if each dynamic size comes from the input's."""
+def _may_stack(model: Model) -> bool:
+    """All images give the same shapes if each dynamic size comes from the input's. ExecuTorch's files do not say."""
     given = {symbol.name for type in model.inputs.values() for dim in type.shape for symbol in symbols_of(dim)}
-    return all(it.name in given for type in model.outputs.values() for dim in type.shape for it in symbols_of(dim))
+    sizes = {symbol.name for type in model.outputs.values() for dim in type.shape for symbol in symbols_of(dim)}
+    return model.is_foreign or sizes <= given
 
 
 def save_results(path: Path, format: str, model: Model, data: DataSet) -> None:
@@ -83,32 +86,37 @@ def save_results(path: Path, format: str, model: Model, data: DataSet) -> None:
         if not data.has_images:
             ((_, outputs),) = _each_sample(model, data)
             arrays = iter(outputs.items())
-        elif _have_fixed_shapes(model) or format == ".npy":
-            arrays = _stacked(model, data, stack)
+        elif (_may_stack(model) or format == ".npy") and (stacked := _stacked(model, data, stack)):
+            arrays = iter(stacked.items())
+        elif format == ".npy":
+            raise LowtideError(_UNLIKE_SHAPES)
         else:
             arrays = ((f"{file}/{key}", it) for file, own in _each_sample(model, data) for key, it in own.items())
         with opened(path) as stream:
             {".npy": _write_npy, ".npz": _write_npz, ".json": _write_json}[format](stream, arrays)
 
 
-def _stacked(model: Model, data: DataSet, stack: ExitStack) -> Iterator[tuple[str, np.ndarray]]:
-    """Each output with a row for each image, and then the images' names. The rows wait on disk, not in memory."""
+def _stacked(model: Model, data: DataSet, stack: ExitStack) -> dict[str, np.ndarray] | None:
+    """Each output with a row for each image, and then the images' names; or None if the rows differ in shape.
+
+    The rows wait on disk, not in memory.
+    """
     spools = {name: stack.enter_context(tempfile.TemporaryFile()) for name in model.outputs}  # noqa: SIM115
     files = []
-    last: dict[str, np.ndarray] = {}
-    for file, last in _each_sample(model, data):
+    first: dict[str, np.ndarray] = {}
+    for file, outputs in _each_sample(model, data):
         files.append(file)
-        for name, array in last.items():
+        for name, array in outputs.items():
+            if array.shape != first.setdefault(name, array).shape:
+                return None
             spools[name].write(array.tobytes())
-    for name, array in last.items():
-        shape = (len(files), *(array.shape[1:] if array.shape[:1] == (1,) else array.shape))
+    stacked: dict[str, np.ndarray] = {}
+    for name, row in first.items():
+        shape = (len(files), *(row.shape[1:] if row.shape[:1] == (1,) else row.shape))
         spools[name].flush()
-        yield (
-            name,
-            np.memmap(spools[name], array.dtype, "r", shape=shape) if array.size else np.empty(shape, array.dtype),
-        )
-    if _FILES_KEY not in last:
-        yield _FILES_KEY, np.array(files)
+        stacked[name] = np.memmap(spools[name], row.dtype, "r", shape=shape) if row.size else np.empty(shape, row.dtype)
+    stacked.setdefault(_FILES_KEY, np.array(files))
+    return stacked
 
 
 def _write_npy(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> None:
@@ -119,7 +127,8 @@ def _write_npy(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> N
 def _write_npz(stream: IO[bytes], arrays: Iterator[tuple[str, np.ndarray]]) -> None:
     with zipfile.ZipFile(stream, "w") as archive:  # `savez` cannot take an output that is named "file"
         for name, array in arrays:
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            in_utf8 = name.encode(errors="backslashreplace").decode()  # an image's name need not be
+            with archive.open(f"{in_utf8}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
 
 

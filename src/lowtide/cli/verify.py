@@ -48,6 +48,8 @@ def command(
     """Run a model's program and compare it with PyTorch, on one input or a whole data set. Exits 1 on a mismatch."""
     from lowtide.datasets.classes import read_class_names
 
+    if files := [it for it in (Path(model), *(inputs or ())) if it.suffix.lower() == ".pte"]:
+        raise LowtideError(f"to check a compiled program, give its model and then --program {files[0]}")
     class_names = read_class_names(labels) if labels else None
     if program:
         if layers:

@@ -27,7 +27,9 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as stream:
             start = stream.peek(len(_NPY))
             if not start.startswith((_NPY, _ZIP)):
-                raise InputError(f"{path} is not a .npy or .npz file, an image or a folder of images: {REMEDY}")
+                raise InputError(
+                    f"{path} is not a .npy or .npz file: {REMEDY}. An image needs a name with an ending such as .jpg"
+                )
             if start.startswith(_NPY) and path.stat().st_size > _MAPPED_BYTES:
                 return {"": np.asarray(np.load(path, mmap_mode="r"))}
             source = stream if stream.seekable() else io.BytesIO(stream.read())
