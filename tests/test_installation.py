@@ -60,9 +60,7 @@ def test_the_wheel_holds_the_package_its_licence_and_the_extras_that_errors_name
         names = set(archive.namelist())
         (information,) = {name.partition("/")[0] for name in names} - {"lowtide"}
         metadata = archive.read(f"{information}/METADATA").decode()
-    sources = [
-        path for path in (ROOT / "src").rglob("*") if path.suffix in (".py", ".css", ".typed", ".c", ".h", ".in")
-    ]
+    sources = [path for path in (ROOT / "src").rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     assert {name for name in names if name.startswith("lowtide/")} == {
         path.relative_to(ROOT / "src").as_posix() for path in sources
     }
