@@ -51,6 +51,7 @@ def _images(random: Random) -> Iterator[list[np.ndarray]]:
 
 
 def _subject(name: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...], tuple[dict[int, Dim], ...]]:
+    torch.manual_seed(0)  # the peer's file is kept from one run to the next
     batch = Dim("batch", min=1, max=8)
     if name == "distilbert":
         ids = torch.randint(0, _VOCABULARY, (2, 32))
