@@ -15,7 +15,7 @@ os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 import numpy as np
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from skimage import data
 
 import lowtide
@@ -29,7 +29,8 @@ def milliseconds(call):
 
 
 def main():
-    photo = Image.open(sys.argv[1]).convert("RGB") if sys.argv[1:] else Image.fromarray(data.chelsea())
+    photo = Image.open(sys.argv[1]) if sys.argv[1:] else Image.fromarray(data.chelsea())
+    photo = ImageOps.exif_transpose(photo).convert("RGB")
     model = timm.create_model(NAME, pretrained=True).eval()
     preprocess = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     x = preprocess(photo)[None]
