@@ -8,7 +8,7 @@ from functools import cache, partial
 from statistics import fmean
 
 from lowtide.ir import Sliding
-from lowtide.ir.dims import Shape, usual
+from lowtide.ir.dims import Shape, lower_bound, upper_bound, usual
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
@@ -23,7 +23,8 @@ _LARGEST_IN_BFLOAT16 = 4  # cells on an axis. Errors are then 1.6 times those of
 _WORTHWHILE = 0.9  # of the time that direct convolution takes
 _LEAST_CHANNELS = 8
 _MAX_TAPS = 7
-_SCALES = (0.8, 1, 1.15, 1.45)  # of a dynamic image's usual sides: the choice must not rest on one that tiles well
+# Of a dynamic image's usual sides, within its bounds: the choice must not rest on one size that tiles well.
+_SCALES = (0.5, 0.8, 1, 1.15, 1.45, 2)
 # In the innermost loop of a product whose filters are transformed in registers.
 _LIVE_TEMPORARIES = 8
 _LIVE_PREFETCHES = 2
@@ -49,7 +50,8 @@ def live_cycles(processor: Processor, tiling: Tiling, tiles: int, channels: int,
 def _samples(shape: Shape) -> list[tuple[int, ...]]:
     images, columns, *sides = shape
     scaled = (
-        [side if isinstance(side, int) else math.ceil(usual(side) * scale) for side in sides] for scale in _SCALES
+        [min(max(math.ceil(usual(side) * scale), lower_bound(side)), upper_bound(side)) for side in sides]
+        for scale in _SCALES
     )
     return list(dict.fromkeys((usual(images), usual(columns), *sample) for sample in scaled))
 
