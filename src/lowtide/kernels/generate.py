@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from lowtide.ir import Graph
 from lowtide.ir.dims import upper_bound, usual
@@ -24,7 +23,22 @@ from lowtide.kernels.schedule.search import choose_steps
 from lowtide.kernels.schedule.steps import Step
 from lowtide.kernels.ssa.builder import FunctionBuilder
 
-Taker: TypeAlias = Callable[[KernelText], None]
+
+@dataclass(frozen=True)
+class Kernels:
+    """What does not depend on the schedule: each stage's kernel, and the constants that they read."""
+
+    graph: Graph
+    texts: Mapping[Stage, KernelText]
+    weights: Constants
+    tables: Constants
+
+    @staticmethod
+    def of(graph: Graph, texts: Mapping[Stage, KernelText]) -> Kernels:
+        buffers = dict.fromkeys(view.buffer for text in texts.values() for view in text.operands)
+        weights = Constants.of(buffer for buffer in buffers if buffer.region == Region.WEIGHTS)
+        tables = Constants.of(buffer for buffer in buffers if buffer.region == Region.TABLES)
+        return Kernels(graph, texts, weights, tables)
 
 
 @dataclass(frozen=True)
@@ -73,13 +87,11 @@ def _summarize(steps: Sequence[Step]) -> list[StepSummary]:
 
 def emit_schedule(graph: Graph, schedule: Schedule, processor: Processor) -> Generated:
     texts = {stage: emit_stage(stage, processor) for step in schedule.steps for stage in step.stages}
-    return _with_table(graph, schedule, texts)
+    return _with_table(Kernels.of(graph, texts), schedule)
 
 
-def _with_table(graph: Graph, schedule: Schedule, texts: Mapping[Stage, KernelText]) -> Generated:
-    buffers = dict.fromkeys(view.buffer for text in texts.values() for view in text.operands)
-    weights = Constants.of(buffer for buffer in buffers if buffer.region == Region.WEIGHTS)
-    tables = Constants.of(buffer for buffer in buffers if buffer.region == Region.TABLES)
+def _with_table(kernels: Kernels, schedule: Schedule) -> Generated:
+    graph, texts, weights, tables = kernels.graph, kernels.texts, kernels.weights, kernels.tables
     calls = Calls(texts, weights.offsets | tables.offsets | schedule.arena.offsets | schedule.local.offsets)
     sizes = CallSizes.of(graph) if graph.symbols else None
     table = dynamic_table(graph, schedule, sizes, calls, tables.size) if sizes else static_table(schedule.steps, calls)
@@ -99,14 +111,23 @@ def _with_table(graph: Graph, schedule: Schedule, texts: Mapping[Stage, KernelTe
     )
 
 
-def generate(graph: Graph, processor: Processor, threads: int, hand_on: Taker | None = None) -> Generated:
-    """`hand_on` is given each kernel as soon as it is written. A kernel does not depend on the schedule."""
-    dynamic = bool(graph.symbols)
-    graph = with_usual_sizes(graph) if dynamic else graph
+def emit_kernels(
+    graph: Graph, processor: Processor, threads: int, hand_on: Callable[[KernelText], None] | None = None
+) -> Kernels:
+    """`hand_on` is given each kernel as soon as it is written."""
+    graph = with_usual_sizes(graph) if graph.symbols else graph
     texts: dict[Stage, KernelText] = {}
     for stage in plan_stages(graph, processor, threads):
         texts[stage] = emit_stage(stage, processor)
         if hand_on:
             hand_on(texts[stage])
-    steps = choose_steps(list(texts), processor.model, threads, dynamic=dynamic)
-    return _with_table(graph, Schedule.of(steps, threads), texts)
+    return Kernels.of(graph, texts)
+
+
+def schedule_kernels(kernels: Kernels, processor: Processor, threads: int) -> Generated:
+    steps = choose_steps(list(kernels.texts), processor.model, threads, dynamic=bool(kernels.graph.symbols))
+    return _with_table(kernels, Schedule.of(steps, threads))
+
+
+def generate(graph: Graph, processor: Processor, threads: int) -> Generated:
+    return schedule_kernels(emit_kernels(graph, processor, threads), processor, threads)

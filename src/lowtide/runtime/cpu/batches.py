@@ -36,18 +36,16 @@ class Batches:
         self._seen.add(kernel.name)
         self._waiting.append(kernel)
 
-    def add_rest(self, generated: Generated) -> None:
+    def finish(self, generated: Generated) -> list[bytes]:
+        """The object files, with the kernels that were not added yet and the entries."""
         for kernel in generated.kernels:
             self.add(kernel)
         earlier = self._seen - {kernel.name for kernel in self._waiting}
         declarations = {f"declare hidden void @{name}(ptr, ptr)" for name in earlier}
         declarations.update(*(code.declarations for code in generated.entries.values()))
         self._start({head: code.body() for head, code in generated.entries.items()}, declarations)
-
-    def objects(self) -> list[bytes]:
-        """The caller's thread helps with those that the pool has not begun."""
-        for compilation, running in self._started:
-            if running.cancel():
+        for compilation, running in reversed(self._started):
+            if running.cancel():  # the pool has not begun it, so this thread helps
                 compilation.run()
         for _, running in self._started:
             if not running.cancelled():

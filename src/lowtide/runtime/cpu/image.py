@@ -5,10 +5,8 @@ from __future__ import annotations
 import io
 import json
 import weakref
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +23,7 @@ from lowtide.runtime.cpu.memory import allocate
 
 if TYPE_CHECKING:
     from lowtide.kernels.emit.constants import Constants
-    from lowtide.kernels.generate import Generated, Taker
+    from lowtide.kernels.generate import Generated
 
 ArraySpec = tuple[list[int], str]  # shape and dtype. A dynamic tensor has its largest shape
 
@@ -33,12 +31,13 @@ ArraySpec = tuple[list[int], str]  # shape and dtype. A dynamic tensor has its l
 _weights_in_use: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
-def _pack(constants: Constants, *, stores: bool) -> tuple[str, np.ndarray]:
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(available_cores() - 1, 1))
+
+
+def _pack(constants: Constants) -> tuple[str, np.ndarray]:
     constants.write(weights := allocate(constants.size))
-    digest = xxhash.xxh3_128_hexdigest(weights.data)
-    if stores and weights.size and not cache.holds(digest):
-        cache.write(digest, weights.data)
-    return digest, weights
+    return xxhash.xxh3_128_hexdigest(weights.data), weights
 
 
 @dataclass(frozen=True)
@@ -70,22 +69,31 @@ class Image:
     @delaying_fork()
     def build(graph: Graph, processor: Processor, threads: int, name: str | None = None) -> Image:
         """With a `name`, it is also stored in the cache."""
-        from lowtide.kernels.generate import generate
+        from lowtide.kernels.generate import emit_kernels, schedule_kernels
 
-        return Image._assemble(graph, partial(generate, graph, processor, threads), processor, name)
+        # Compiling and storing need none of Python's locks, so each starts as early as it can, on other threads.
+        with _compilers() as compilers, ThreadPoolExecutor(1) as writer:
+            batches = Batches(processor, compilers)
+            kernels = emit_kernels(graph, processor, threads, batches.add)
+            digest, weights = _pack(kernels.weights)
+            if name and weights.size and not cache.holds(digest):
+                writer.submit(cache.write, digest, weights.data)
+            generated = schedule_kernels(kernels, processor, threads)
+            image = Image._assemble(graph, generated, batches.finish(generated), digest, weights)
+        if name:
+            header = json.dumps(asdict(image.header)).encode()
+            cache.write(name, b"".join([header, b"\n", *image.objects, image.table.data]))
+        return image
 
     @staticmethod
     @delaying_fork()
     def link(graph: Graph, generated: Generated, processor: Processor) -> Image:
-        return Image._assemble(graph, lambda _: generated, processor, None)
+        with _compilers() as compilers:
+            objects = Batches(processor, compilers).finish(generated)
+        return Image._assemble(graph, generated, objects, *_pack(generated.weights))
 
     @staticmethod
-    def _assemble(graph: Graph, emit: Callable[[Taker], Generated], processor: Processor, name: str | None) -> Image:
-        with ThreadPoolExecutor(max(available_cores() - 1, 1)) as pool:
-            batches = Batches(processor, pool)
-            batches.add_rest(generated := emit(batches.add))
-            digest, weights = _pack(generated.weights, stores=bool(name))
-            objects = batches.objects()
+    def _assemble(graph: Graph, generated: Generated, objects: list[bytes], digest: str, weights: np.ndarray) -> Image:
         generated.tables.write(table := allocate(generated.tables.size))
         inputs, outputs = (
             [(list(n.type.max_sizes), n.dtype.name) for n in nodes] for nodes in (graph.inputs, graph.results)
@@ -104,8 +112,6 @@ class Image:
             generated.measured_words,
             generated.problems,
         )
-        if name:
-            cache.write(name, b"".join([json.dumps(asdict(header)).encode(), b"\n", *objects, table.data]))
         return Image(header, objects, table, _weights_in_use.setdefault(digest, weights))
 
     @staticmethod

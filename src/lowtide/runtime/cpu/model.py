@@ -65,11 +65,11 @@ def _graph_of(source: Graph | _Encoded | Callable[[], _Encoded]) -> Graph:
 
 @contextmanager
 def _preparing(source: Graph | _Encoded | Callable[[], _Encoded]) -> Iterator[Graph]:
-    """Gives the graph. Another thread reads it while the generator is imported, and then readies the thread pool."""
+    """Gives the graph. Another thread reads it, and readies the thread pool, while the generator is imported."""
     with ThreadPoolExecutor(1) as pool:
         graph = pool.submit(_graph_of, source)
-        importlib.import_module("lowtide.kernels.generate")
         pool.submit(thread_pool)
+        importlib.import_module("lowtide.kernels.generate")
         yield graph.result()
 
 
