@@ -6,8 +6,10 @@ from support.kernels import run_executable
 from support.microkernels import all_microkernels, expanded, prefer
 
 from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir.dims import Symbol
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.pairs import PairedMicrokernel
+from lowtide.kernels.place.sizes import with_usual_sizes
 from lowtide.kernels.plan.balancing import can_balance
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.runtime.cpu.executable import Executable
@@ -81,3 +83,15 @@ def test_only_dense_and_finite_weights_are_paired():
         changed = weight.copy()
         changed[place] = value
         assert not can_balance(changed)
+
+
+def test_a_call_may_have_fewer_rows_than_a_tile(monkeypatch):
+    prefer(PAIRED, monkeypatch)
+    weight, processor = normal(640, 420), expanded(OWNER)
+    x = build.placeholder("x", TensorType((Symbol("rows", 1, 300), 420), FLOAT32))
+    graph = Graph((x,), (Node(ops.Linear(), [x, build.constant(weight)]),))
+    plan = plan_stages(with_usual_sizes(graph), processor)[0].plan
+    assert plan.balancing and plan.waits_for_weights
+    executable = Executable(Image.build(graph, processor, 2))
+    for values in (normal(rows, 420, seed=1) for rows in (1, 2, 3, 5, 14)):
+        assert_accurate(run_executable(executable, [values])[0], values, weight)

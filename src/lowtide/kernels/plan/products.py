@@ -13,6 +13,7 @@ from lowtide.ir.dims import product as multiplied
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.machine.microkernel import Microkernel
+from lowtide.kernels.machine.model import MachineModel
 from lowtide.kernels.place.views import View, merge_axes
 from lowtide.kernels.plan.balancing import (
     Balancing,
@@ -152,6 +153,10 @@ def _choose_tile(product: Product, shape: Extents, choose: Callable[[ProductShap
     return tile._replace(cycles=tile.cycles * (usual(shape.rows) / rows) * (usual(shape.columns) / columns))
 
 
+def _waits_for_weights(shape: Extents, tile: Tile, right: View, model: MachineModel) -> bool:
+    return lower_bound(shape.rows) < tile.rows and right.nbytes > model.private_cache
+
+
 def _paired_plan(product: Product, processor: Processor, plain: Tile) -> ProductPlan | None:
     """None unless it is legal, and worth its longer code."""
     microkernel, right, model = paired_microkernel(processor, product.microkernel), product.right, processor.model
@@ -178,7 +183,8 @@ def _paired_plan(product: Product, processor: Processor, plain: Tile) -> Product
     cycles = balancing_cycles(usual(shape.rows), terms, runs, microkernel.lanes)
     balancing = Balancing.of(factors, min(chunk, upper_bound(shape.rows)) + tile.rows, microkernel.lanes, cycles)
     loops = [Run(steps, microkernel.depth)]
-    return ProductPlan(product, microkernel, shape, loops, tile, chunk, packed.panels, packed, balancing)
+    waits = len(product.depth) == 1 and _waits_for_weights(shape, tile, packed.panels, model)
+    return ProductPlan(product, microkernel, shape, loops, tile, chunk, packed.panels, packed, balancing, waits)
 
 
 def _plan(product: Product, processor: Processor) -> ProductPlan:
@@ -206,7 +212,7 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
         fresh_terms = max(usual(loops[-1].length) * microkernel.depth, usual(product.terms) // 2)
         cached_rows = model.private_cache // 3 // (fresh_terms * left.dtype.itemsize)
         chunk = max(cached_rows // tile.rows, _LEAST_CHUNK_TILES) * tile.rows
-    waits = not outer and lower_bound(shape.rows) < tile.rows and right.nbytes > model.private_cache
+    waits = not outer and _waits_for_weights(shape, tile, right, model)
     return ProductPlan(product, microkernel, shape, loops, tile, chunk, right, packed, waits_for_weights=waits)
 
 
