@@ -1,4 +1,4 @@
-"""The cpu target beside ExecuTorch XNNPACK, ONNX Runtime, OpenVINO and eager PyTorch, with equal threads."""
+"""The cpu target beside ExecuTorch XNNPACK, ONNX Runtime, OpenVINO, ncnn and eager PyTorch, with equal threads."""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -99,6 +102,47 @@ def openvino(workload: Workload, precision: str, threads: int) -> Engine:
     return partial(compiled.create_infer_request().infer, arrays(workload), share_inputs=True)
 
 
+def ncnn_file(workload: Workload) -> Path:
+    """Its weights lie beside it."""
+
+    def convert(path: Path) -> None:
+        import pnnx
+
+        model, inputs = workload.built
+        shapes = ",".join(str(list(tensor.shape)).replace(" ", "") for tensor in inputs)
+        with tempfile.TemporaryDirectory() as folder:  # the converter writes many other files
+            torch.jit.trace(model, inputs, check_trace=False).save(f"{folder}/net.pt")
+            command = [pnnx.EXEC_PATH, "net.pt", f"inputshape={shapes}", "fp16=0"]
+            subprocess.run(command, cwd=folder, capture_output=True, check=True)
+            for suffix in (".bin", ".param"):
+                shutil.move(f"{folder}/net.ncnn{suffix}", path.with_suffix(suffix))
+
+    return _converted(workload, ".ncnn.param", convert)
+
+
+def ncnn(workload: Workload, precision: str, threads: int) -> Engine:
+    import ncnn
+
+    (x,), file, net = arrays(workload), ncnn_file(workload), ncnn.Net()
+    if len(x) != 1:
+        raise ValueError("it has no batch axis")
+    net.opt.num_threads = threads
+    net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = net.opt.use_bf16_storage = False
+    if net.load_param(str(file)) or net.load_model(str(file.with_suffix(".bin"))):
+        raise ValueError("it lacks one of the layers")
+    sample = x[0]
+
+    def run() -> np.ndarray:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(sample))
+            problem, result = extractor.extract("out0")
+        if problem:
+            raise ValueError("a layer failed")
+        return np.array(result)
+
+    return run
+
+
 def eager(workload: Workload, precision: str, threads: int) -> Engine:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
@@ -111,7 +155,13 @@ def lowtide_in_float(workload: Workload, precision: str, threads: int) -> Engine
 
 
 PEERS = {
-    "float": {"ExecuTorch": executorch, "ONNX Runtime": onnxruntime, "OpenVINO": openvino, "PyTorch": eager},
+    "float": {
+        "ExecuTorch": executorch,
+        "ONNX Runtime": onnxruntime,
+        "OpenVINO": openvino,
+        "ncnn": ncnn,
+        "PyTorch": eager,
+    },
     "int8": {"ExecuTorch": executorch, "OpenVINO": openvino},
     "bfloat16": {"OpenVINO": openvino},
     "a16w8": {"Lowtide float32": lowtide_in_float},
