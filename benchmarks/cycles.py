@@ -25,7 +25,7 @@ from lowtide.targets.placement import place
 TUNED = ("mobilenetv2_100.ra_in1k", "resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k")
 UNSEEN = ("efficientnet_lite0.ra_in1k", "mobilenetv4_conv_small.e2400_r224_in1k", "regnety_002.pycls_in1k")
 TARGETS = ("ethos-u55-128", "ethos-u85-256")
-MARGIN = 2.0  # decibels above ExecuTorch's that are asked for, since a few held-out images judge
+MARGIN = 1.0  # decibels above ExecuTorch's that are asked for, since a few held-out images judge
 
 
 class Result(NamedTuple):

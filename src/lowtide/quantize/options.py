@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Literal
 
+import numpy as np
+
 from lowtide.errors import MIN_SNR, LowtideError
 from lowtide.ir import Node, ops
 from lowtide.ir.rewrite import Rule
@@ -15,6 +17,7 @@ from lowtide.ir.types import INT8, INT16, DType
 from lowtide.quantize.roles import is_depthwise, is_layer
 
 ACTIVATION_DTYPES = {"int8": INT8, "a16w8": INT16}
+_FOR_WEIGHTS = 6.0  # decibels above enough, which leave three quarters of the allowed noise to coarser weights
 LARGEST_WEIGHT = 127  # in steps, on either side of zero
 
 
@@ -42,9 +45,9 @@ class Quantization:
         if self.enough_snr is not None and (not isinstance(self.enough_snr, Real) or math.isnan(self.enough_snr)):
             raise LowtideError(f"enough_snr is {self.enough_snr!r}: give a number of decibels")
 
-    def up_to_enough(self, snr: float) -> float:
-        """An aim in decibels, or the less that the user is content with."""
-        return snr if self.enough_snr is None else min(snr, self.enough_snr)
+    def up_to_enough(self, snr: float, spare: float = 0.0) -> float:
+        """An aim in decibels, or the less that the user is content with and `spare` more."""
+        return snr if self.enough_snr is None else min(snr, self.enough_snr + spare)
 
     def boundary_order(self, rank: int) -> ops.Order:
         """The transpose from an input or output of the model to that of the program."""
@@ -78,6 +81,12 @@ class Scheme:
 
     def weight_limit(self, node: Node) -> int:
         return self.constraints.weight_limit if is_layer(node) and not is_depthwise(node) else LARGEST_WEIGHT
+
+    def worth_having(self, snr: float) -> float:
+        """An aim for cheap repairs. Where layers wait for weights, coarser ones win back more time than those cost."""
+        arriving_bits = self.constraints.arriving_bits
+        may_wait = arriving_bits is not None and arriving_bits(1) < np.iinfo(INT8).bits
+        return self.options.up_to_enough(snr, _FOR_WEIGHTS * may_wait)
 
     def is_symmetric(self, dtype: DType) -> bool:
         return self.options.symmetric or dtype == INT16

@@ -51,8 +51,8 @@ class _Repair:
 def aim(formats: Formats, spent: float) -> float:
     """The decibels up to which cheap repairs are still to be had."""
     if any(map(formats.is_owed, formats.groups)):
-        return formats.scheme.options.up_to_enough(OWED)
-    return formats.scheme.options.up_to_enough(WANTED) if spent < BUDGET else -math.inf
+        return formats.scheme.worth_having(OWED)
+    return formats.scheme.worth_having(WANTED) if spent < BUDGET else -math.inf
 
 
 class Round:
