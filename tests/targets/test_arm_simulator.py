@@ -7,11 +7,13 @@ import pytest
 from support import npu
 from support.arm import U55, U85, Lowered
 from support.npu import assert_faithful, convolved, quantized_case, rescaled, second_half
+from support.random_graphs import random_graph
 from support.random_layers import random_layers
 
 from lowtide.errors import InputError, VendorError
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.types import FLOAT32, INT8, INT16, INT32
+from lowtide.targets import ethos_u
 from lowtide.targets.ethos_u import vela, workarounds
 
 
@@ -184,6 +186,16 @@ def test_a_rescale_is_shared_through_a_reshape():
     graph, inputs = quantized_case(INT16, (2, 6, 6, 1), lambda x: Node(ops.Softmax(3), [x], x.quant))
     y = build.reshape(graph.outputs[0], (2, 1, 6, 6))
     assert_faithful(Graph(graph.inputs, (build.binary("mul", y, y, y.quant),)), inputs, setting_for(U55, INT16))
+
+
+def test_a_u85_shares_a_rescale_through_a_reshape(monkeypatch):
+    graph, inputs = random_graph(701268, steps=6)  # it squares a softmax in another shape
+    setting = setting_for(U85, INT16)
+    case = (npu.quantized(graph, inputs, setting), inputs, setting)
+    assert_faithful(*case)
+    monkeypatch.setattr(ethos_u, "fence_shared_reshapes", lambda graph: graph)
+    with pytest.raises(VendorError, match="Vela's commands are faulty"):
+        assert_faithful(*case)
 
 
 def test_layers_that_differ_only_in_their_bias_are_refused():

@@ -18,7 +18,7 @@ from lowtide.targets.ethos_u.payload import Compiler
 from lowtide.targets.ethos_u.settings import Settings, config_path
 from lowtide.targets.ethos_u.slices import merge_sliced_axes
 from lowtide.targets.ethos_u.sums import arrange_sums
-from lowtide.targets.ethos_u.workarounds import copy_shared_masks
+from lowtide.targets.ethos_u.workarounds import copy_shared_masks, fence_shared_reshapes
 from lowtide.targets.tosa.common import Folder, tosa_target
 from lowtide.targets.tosa.roots import widen_sums_of_powers
 
@@ -65,4 +65,5 @@ def target(
 
 
 def _finish(graph: Graph) -> Graph:
-    return copy_shared_masks(arrange_sums(rewrite(graph, [shift_whole_rows, merge_sliced_axes])))
+    graph = arrange_sums(rewrite(graph, [shift_whole_rows, merge_sliced_axes]))
+    return copy_shared_masks(fence_shared_reshapes(graph))

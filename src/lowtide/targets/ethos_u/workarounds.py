@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from lowtide.ir import Graph, Node, ops
+from lowtide.ir.rewrite import transform
 from lowtide.ir.types import BOOL, INT8, INT16, INT32
 from lowtide.targets.ethos_u.fences import behind, fence, fenced, with_inputs
 from lowtide.targets.tosa.support import kernel_of
@@ -26,12 +28,34 @@ _RESHAPED = (*_REDUCTIONS, "TRANSPOSE")  # Vela gives their results a view of it
 _JOINS = ("CONCAT", "PAD")
 _ABSORBED = ("RESHAPE", "RESCALE")  # by a neighbour, where Vela can
 _ABSORB_A_RESCALE = ("CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "REDUCE_SUM")
+_END_IN_A_RESCALE = (ops.Softmax, ops.Normalize, ops.Cast)  # that nothing absorbs
 
 
 def copy_shared_masks(graph: Graph) -> Graph:
     """On the NPU true is -1. Vela turns a boolean output's to 1, for its other readers too."""
     outputs = (Node(ops.Binary("or"), [y, y]) if y.dtype == BOOL and graph.users[y] else y for y in graph.outputs)
     return Graph(graph.inputs, tuple(outputs), graph.state_pairs)
+
+
+def fence_shared_reshapes(graph: Graph) -> Graph:
+    """Vela copies a lone rescale for each elementwise reader. Across a reshape, a copy's two shapes are at odds."""
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.operations:
+        for source in node.inputs:
+            readers[source].append(node)
+
+    def rebuild(node: Node, inputs: list[Node]) -> Node:
+        is_shared = len(readers[node]) > 1 and all(isinstance(it.op, ops.Elementwise) for it in readers[node])
+        if (
+            isinstance(node.op, ops.Reshape)
+            and is_shared
+            and node.quant
+            and isinstance(inputs[0].op, _END_IN_A_RESCALE)
+        ):
+            inputs = [Node(ops.Clamp(-math.inf, math.inf), inputs, inputs[0].quant)]
+        return node.with_inputs(inputs)
+
+    return transform(graph, rebuild)
 
 
 def _reaches_input(tensor: Tensor, axis: int) -> bool:
