@@ -23,10 +23,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m benchmarks.inference networks --avx2 --save build/Networks.json
-	$(BIN)/python -m benchmarks.inference networks --precision int8 --save build/int8.json
-	$(BIN)/python -m benchmarks.inference pools --avx2 --save build/Pools.json
-	$(BIN)/python -m benchmarks.chart build/Networks.json build/int8.json build/Pools.json
+	$(BIN)/python -m benchmarks.inference unseen --save build/float32.json
+	$(BIN)/python -m benchmarks.inference unseen --precision int8 --save build/int8.json
+	$(BIN)/python -m benchmarks.inference pools --save build/Pools.json
+	$(BIN)/python -m benchmarks.chart build/float32.json build/int8.json build/Pools.json
 
 samples: setup
 	$(BIN)/lowtide conformance --suite pytorch
