@@ -32,6 +32,7 @@ from lowtide.kernels.processor import Processor
 
 _LEAST_CHUNK_TILES = 4
 _FEW_ROWS = 8
+_DYNAMIC_TILE_ROWS = 6  # lower tiles are charged as short, since a call of few rows reads all the weights for each
 _WORTH_PAIRING = 0.95  # of the time that a product takes without
 # A tile is chosen as if dynamic sizes were these: rows that every height divides, in lines that none does. Columns
 # are taken to be few, since those that remain go one vector at a time.
@@ -192,6 +193,8 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
     shape = _shape(product, multiplied(run.length for run in loops))
+    if isinstance(shape.rows, Symbolic):
+        model = replace(model, short_tile_rows=max(model.short_tile_rows, _DYNAMIC_TILE_ROWS))
     tile = _choose_tile(product, shape, partial(choose_tile, model, microkernel))
     if paired := _paired_plan(product, processor, tile):
         return paired
