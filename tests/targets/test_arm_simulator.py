@@ -198,6 +198,15 @@ def test_a_u85_shares_a_rescale_through_a_reshape(monkeypatch):
         assert_faithful(*case)
 
 
+def test_an_output_that_vela_gives_no_place_is_refused():
+    graph, inputs = random_layers(701852)
+    setting = npu.Setting("ethos-u85-2048", "Sram_Only", "int8", linux=True)
+    graph = npu.quantized(graph, inputs, setting)
+    assert_faithful(graph, inputs, replace(setting, linux=False))
+    with pytest.raises(VendorError, match="no place in memory"):
+        assert_faithful(graph, inputs, setting)
+
+
 def test_layers_that_differ_only_in_their_bias_are_refused():
     def layers(x):
         kernel = build.constant(np.arange(16).reshape(4, 4), quant=Quant(INT8, (0.01,)))

@@ -18,6 +18,7 @@ from lowtide.runtime import worker
 from lowtide.targets.ethos_u.settings import Settings
 
 _KIB = 1024
+_NOWHERE = 2**64 - 1  # the offset of a tensor that Vela has not placed
 TABULATE_LAYERS = "--verbose-performance"
 READ_WEIGHTS_IN_PLACE = "--disable-buffering"
 FOR_LINUX = ("--separate-io-regions", "--cop-format=COP2")
@@ -65,6 +66,8 @@ def _read_stream(raw: Any) -> Stream:
         columns = (raw[f"{side}_{name}"].tolist() for name in ("shape", "elem_size", "offset", "region"))
         return tuple(StreamTensor(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True))
 
+    if any(tensor.offset == _NOWHERE for tensor in (*tensors("input"), *tensors("output"))):
+        raise VendorError("Vela's output is unusable: it gives an input or an output no place in memory")
     # ExecuTorch's backend copies the inputs into the scratch memory, even under Linux, where they have their own.
     scratch = max([int(raw["scratch_shape"][0]), *(tensor.end for tensor in tensors("input"))])
     commands, weights = (raw[name].tobytes() for name in ("cmd_data", "weight_data"))
