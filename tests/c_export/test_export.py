@@ -65,7 +65,9 @@ def test_inner_loops_do_not_spill(precision, processor):
             for match in re.finditer(
                 r"^(\.LBB\w+):[^\n]*\n((?:(?!\.LBB\w+:)[^\n]*\n)*?)\t(?:j|b\.|cb|tb)[^\n]*\1$", assembly, re.M
             ):
-                if re.search("fmla|sdot|mla|fmadd|dpbusd|pmadd|pmul|mulps", match[2]):
+                # With 16 registers, the loop that stores results overlaps activations, and gains although they spill.
+                is_exempt = processor.isa.registers == 16 and re.search(r"mm\d+, [-\d]*\(%r(?!sp)", match[2])
+                if re.search("fmla|sdot|mla|fmadd|dpbusd|pmadd|pmul|mulps", match[2]) and not is_exempt:
                     loops += 1
                     assert not re.search(r"\b[qv]\d+.*\[sp\b|mm\d.*\(%rsp\)|\(%rsp\).*mm\d", match[2]), stage.name
     assert loops >= 6

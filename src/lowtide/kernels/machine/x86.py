@@ -148,6 +148,12 @@ class X86(InstructionSet):
         return replace(model, prefetched_rate=6, pairs_products=True) if cpu == "znver5" else model
 
     @cached_property
+    def float_microkernel(self) -> Microkernel:
+        """Without a fused multiply-add, each product needs a register until it is added."""
+        instructions = 1 if "fma" in self.features else _PAIR_INSTRUCTIONS
+        return Microkernel(self.lanes, self.registers, self.row_pointers, instructions=instructions)
+
+    @cached_property
     def integer_microkernel(self) -> Microkernel:
         floats = self.float_microkernel
         if self._has_vnni:
