@@ -1,5 +1,8 @@
 """A camera's uint8 frame as the input, with its normalization inside the model."""
 
+from functools import partial, reduce
+from random import Random
+
 import numpy as np
 import pytest
 import torch
@@ -29,6 +32,7 @@ FORMS = {
     "from BGR": lambda x: (first(x.flip(3)) - 255 * MEAN.view(PLANES)) / 58,
     "to BGR": lambda x: first((x / 255 - MEAN) / STD)[:, [2, 1, 0]],
     "cropped": lambda x: first(x[:, 1:-1, 2:] / 255 - MEAN),
+    "flipped to BGR": lambda x: first((x / 255 - MEAN) / STD).flip(1),
     "along the width": lambda x: first(x / 255 - MEAN)[..., :3].transpose(1, 3),
 }
 
@@ -51,6 +55,29 @@ def test_folding_the_normalization_changes_no_result(form):
         np.testing.assert_allclose(evaluate(graph, [x.numpy()])[0], model(x).detach(), atol=1e-5)
         if form not in ("to BGR", "along the width"):  # their shifts no longer lie along the channels
             assert sum(node.op.name == "binary" for node in graph.operations) == padding
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_folding_follows_the_channels_through_any_moves(seed):
+    random = Random(seed)
+    steps = [
+        *(partial(torch.flip, dims=[axis]) for axis in (1, 2, 3)),
+        *(partial(torch.roll, shifts=1, dims=axis) for axis in (1, 3)),
+        *(partial(torch.transpose, dim0=axis, dim1=3) for axis in (1, 2)),
+        lambda x: x[:, [1, 2, 0]],
+        lambda x: x.flatten(2).flip(2).view(x.shape),
+        lambda x: x - MEAN,
+        lambda x: x / STD.view(PLANES),
+        lambda x: MEAN.view(PLANES) - x,
+    ]
+    chains = [random.choices(steps, k=4) for _ in range(10)]
+
+    def branches(layer, x):
+        return [layer(reduce(lambda y, step: step(y), chain, x / 255)[:, 1:]) for chain in chains]
+
+    model, x = Function(branches, nn.Conv2d(2, 4, 3, padding=seed % 2)).eval(), frames(1)[:, :3, :3].clone()
+    for ours, theirs in zip(evaluate(fold_normalization(graph_of(model, (x,))), [x.numpy()]), model(x), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,16 @@ def _moved(node: Node, axis: int | None) -> _Normalized | None:
     source, *indices = node.inputs
     before = (at for at in range(source.rank) if source.shape[at] != 1 and carried_axis(node, source, at) == axis)
     place = None if axis is None else next(before, None)
-    if isinstance(node.op, ops.Slice) and place is not None and node.shape[place] != source.shape[place]:
-        place = None
+    cells: slice | np.ndarray = slice(None)
+    if isinstance(node.op, ops.Slice) and place is not None:
+        start, size, step = (it[place] for it in (node.op.starts, node.op.sizes, node.op.steps))
+        if isinstance(start, int) and isinstance(size, int):
+            cells = start + step * np.arange(size)
+        else:
+            place = None
     if isinstance(node.op, ops.Take) and node.rank != source.rank:
         place = None
-    found = _normalized(source, place)
-    return found and found._replace(pixels=node.with_inputs([found.pixels, *indices]))
+    if not (found := _normalized(source, place)):
+        return None
+    factor, shift = (it[cells] if it.size > 1 else it for it in (found.factor, found.shift))
+    return _Normalized(node.with_inputs([found.pixels, *indices]), factor, shift)
