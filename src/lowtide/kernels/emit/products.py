@@ -23,6 +23,7 @@ from lowtide.kernels.ssa.lanes import fold_tree
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
 _FETCHING_TILES = 4  # the most that share fetching a panel, since a band of rows may have no more
+_MANY_BLOCKS = 32  # of columns. Only the first waits for the rows, and all would pay for prefetching them
 _PACE_BYTES = 8  # prefetching advances by multiples of this
 _INLINE_EPILOGUE = 16  # instructions per vector beyond which the epilogue becomes a loop
 
@@ -47,7 +48,7 @@ class _Driver:
         # The innermost loop prefetches the next tile's rows, if a line a step is enough for that.
         pace = ceil_div(usual(self.row_bytes) * self.tile.rows, usual(self.loops[-1].length))
         prefetches = self.microkernel.prefetches_rows and pace <= CACHE_LINE and upper_bound(self.rows) > self.tile.rows
-        self.left_pace = pace if prefetches else 0
+        self.left_pace = pace if prefetches and usual(self.columns) < _MANY_BLOCKS * self.block else 0
         self.balancer = None
         if plan.balancing:
             assert isinstance(plan.microkernel, PairedMicrokernel)
