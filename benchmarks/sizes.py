@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from lowtide.runtime.cpu import CpuModel
 from lowtide.runtime.cpu.payloads import read_cpu_method
 
 _VOCABULARY = 30_000
+_PAUSE = 0.15  # seconds, for the other engine's threads to stop spinning
 
 
 class Encoder(torch.nn.Module):
@@ -91,14 +93,14 @@ def _row(name: str, count: int, threads: int) -> str:
     source = (_texts if name == "distilbert" else _images)(Random(0))
     largest, *calls = sorted((next(source) for _ in range(count + 1)), key=lambda arrays: -arrays[0].size)
     Random(0).shuffle(calls)
-    first: dict[object, list[float]] = {}
-    growth = {}
-    for engine in (ours, theirs):
-        time.sleep(1)  # for the other engine's threads to stop spinning
-        engine(*largest)
+    first: dict[object, list[float]] = {ours: [], theirs: []}
+    growth = dict.fromkeys(first, 0.0)
+    for arrays, engine in itertools.product(calls, first):
+        time.sleep(_PAUSE)
+        engine(*largest)  # which wakes its threads
         before = _resident_mebibytes()
-        first[engine] = [_seconds(partial(engine, *arrays)) for arrays in calls]
-        growth[engine] = _resident_mebibytes() - before
+        first[engine].append(_seconds(partial(engine, *arrays)))
+        growth[engine] += _resident_mebibytes() - before
     against_static, against_peer = [], []
     for arrays in calls:
         static = CpuModel(specialize(graph, sizes_of(graph, arrays)), threads).run
