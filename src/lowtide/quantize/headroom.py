@@ -6,7 +6,6 @@ How far the peaks of different calls lie apart says how likely that is, and the 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ _PEAKS = 3  # the highest of a channel, whose mean distance from the next one is
 _DISTANCES = np.array([0.5, 1.5, 3.0, 5.0, 8.0, 16.0])[:, None]  # past the highest peak, in such units
 _CHANCES = np.array([0.6, 0.24, 0.11, 0.035, 0.013, 0.002])[:, None]  # of each, for a call that gets past that peak
 _RAREST = 50  # calls of which one is taken to do so. Fewer say too little about the tail to pay more for it
+_PATCH = 2  # cells that saturate with a peak and err as it does, in effect. A larger image has no more of them
 _FEW_CALLS = 5  # with fewer, only what a layer has made gets room
 _CANDIDATES = np.append(0, np.geomspace(2.0**-8, 1, 25))  # shares of the farthest excess that a range may take in
 
@@ -67,8 +67,11 @@ class Headroom:
             self.rare = rare_bounds(statistics)
         self.response, self.sizes, self.calls = sensitivity.response, sizes, statistics.calls
 
-    def stretch(self, formats: Formats, head: Node, span: Range, gains: np.ndarray | float) -> Stretch:
-        """The range of a group that leaves the least noise, from rounding and saturation together."""
+    def stretch(self, formats: Formats, head: Node, span: Range, gains: np.ndarray | float, spare: float) -> Stretch:
+        """The range of a group that leaves the least noise, from rounding and saturation together.
+
+        It is then widened for up to `spare` more noise, since a rare input can matter where no typical one does.
+        """
         is_given = formats.scheme.options.integer_io and not head.inputs  # its scale is the user's concern too
         if head not in self.rare or head in formats.rounded_by_readers or is_given:
             return Stretch(span, 1.0)
@@ -79,9 +82,8 @@ class Headroom:
                 rare = rare.within(Range(node.op.low, node.op.high))
                 response = self.response[node] if self.response[node].shape == response.shape else response
         response = response / np.square(gains)
-        # A peak is a patch of neighbouring cells, and they all err in one direction.
-        cells = max(self.sizes[head] / len(response), 1)
-        weights = _CHANCES * response / math.sqrt(cells) / max(self.calls, _RAREST)
+        cells = max(self.sizes[head] / len(response), _PATCH)
+        weights = _CHANCES * response * (_PATCH / cells) / max(self.calls, _RAREST)
         (lows, below), (highs, above) = (
             _saturation(-rare.lows, -span.low, weights),
             _saturation(rare.highs, span.high, weights),
@@ -90,10 +92,12 @@ class Headroom:
         is_symmetric = formats.scheme.is_symmetric(dtype)
         widths = 2 * np.maximum.outer(lows, highs) if is_symmetric else np.add.outer(lows, highs)
         rounding = response.sum() * (widths / 2 ** (8 * dtype.itemsize)) ** 2 / 12
-        noise = rounding + np.add.outer(below, above)
+        saturation = np.add.outer(below, above)
+        noise = rounding + saturation
         if not np.isfinite(noise).all():
             return Stretch(span, 1.0)
-        low, high = np.unravel_index(noise.argmin(), noise.shape)
+        affordable = rounding <= rounding.flat[noise.argmin()] + spare
+        low, high = np.unravel_index(np.where(affordable, saturation, np.inf).argmin(), noise.shape)
         growth = noise[low, high] / rounding[0, 0] if rounding[0, 0] else 1.0
         return Stretch(Range(-float(lows[low]), float(highs[high])), float(growth))
 

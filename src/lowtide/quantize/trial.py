@@ -38,6 +38,7 @@ from lowtide.quantize.ties import Component, Ties
 _ENOUGH_FOR_MEANS = 12  # calls
 _CLEAN = 35.0  # decibels that need no correction of biases
 _UNHEARD = noise_at(60)
+_INSURANCE = 0.08  # of the noise, which all ranges share equally to get more headroom than they are known to need
 _SETBACK = 0.05  # of the noise
 _WORTHWHILE = 0.8  # gains that leave more of their tensors' noise than this are not worth their risk
 
@@ -140,13 +141,14 @@ class Laboratory:
     ) -> tuple[dict[Node, Range], dict[Source, float]]:
         """The range of each group, and how many times its noise exceeds what was predicted without headroom."""
         sources = {source.site.node: source for source in noise if not source.site.is_weights}
-        spans, growths = {}, {}
+        spans, growths, spare = {}, {}, _INSURANCE * sum(noise.values()) / max(len(sources), 1)
         for head in filter(formats.dtypes.__contains__, formats.groups):
             source = sources.get(head)
             has_room = head in self.statistics.learned and not (source and noise[source] > _UNHEARD)
             spans[head] = span_of(formats, head, self.bounds, gains, has_room)
             if source:
-                spans[head], growths[source] = self.headroom.stretch(formats, head, spans[head], gains.get(head, 1.0))
+                own = gains.get(head, 1.0)
+                spans[head], growths[source] = self.headroom.stretch(formats, head, spans[head], own, spare)
         return spans, growths
 
     def judged(self, conversion: Conversion) -> Judgement:
