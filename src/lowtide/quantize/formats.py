@@ -101,12 +101,12 @@ class Formats:
 
     def is_owed(self, head: Node) -> bool:
         """Whether 16 bits would only give a group the accuracy that it has anyway where there is a float unit."""
-        return head in self._delicate and self.wider(head) == INT16
+        return self.wider(head) == INT16 and (head in self._delicate or self._is_summand(head))
 
-    def is_summand(self, head: Node) -> bool:
-        """Whether 16 bits would stand in for the registers in which `cpu` adds a layer's result to another tensor."""
-        is_only_added = all(function_of(reader) in ("add", "sub") for reader in self.readers(head))
-        return is_layer(head) and is_only_added and self.wider(head) == INT16
+    def _is_summand(self, head: Node) -> bool:
+        """Whether it is part of a residual sum, which `cpu` keeps in floats. Layers read their own copies of that."""
+        readers = [reader for reader in self.readers(head) if not is_tap(reader)]
+        return (is_layer(head) or _is_sum(head)) and bool(readers) and all(map(_is_sum, readers))
 
     def widen(self, head: Node, dtype: DType) -> None:
         self._store(head, dtype)
@@ -182,6 +182,10 @@ class Formats:
             elif not regions.precise.isdisjoint(group) and self.dtypes[head] == INT8 and (dtype := self.wider(head)):
                 self.widen(head, dtype)
         self.drop_useless()
+
+
+def _is_sum(node: Node) -> bool:
+    return function_of(node) in ("add", "sub")
 
 
 def _keeps_scale(node: Node, relevant: Mapping[Node, Range]) -> bool:

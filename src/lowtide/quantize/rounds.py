@@ -45,7 +45,6 @@ class _Repair:
     apply: Callable[[], None]
     needs_host: bool
     is_owed: bool = False  # so that it is made while accuracy is wanted, outside the budget
-    is_due: bool = False  # likewise, but within the budget
 
 
 def aim(formats: Formats, spent: float) -> float:
@@ -124,7 +123,7 @@ class Round:
         if repair.needs_host:  # only for the main cause, never to gain a little here and there
             return is_needed and saved > self.main_cause
         gain = decibels(max(left - saved, 0) / left)
-        is_cheap = repair.is_due or (share <= _PRICE * gain and gain > _LEAST_GAIN)
+        is_cheap = share <= _PRICE * gain and gain > _LEAST_GAIN
         return is_needed or (self.spent + share <= BUDGET and is_cheap)
 
     def _saved(self, repair: _Repair) -> float:
@@ -170,7 +169,6 @@ class Round:
             apply,
             needs_host,
             formats.is_owed(own),
-            formats.is_summand(own),
         )
 
     def _left(self, source: Source, dtype: DType) -> float:
