@@ -18,6 +18,7 @@ from lowtide.quantize.roles import is_layer, is_tap, real_operands, variables
 
 _SMALLEST_RANGE = 1e-12
 _PIXELS = Range(0.0, 255.0)
+_OFF_TIES = 255 / 254  # pixels that are normalized to plus and minus one would each lie halfway between two steps
 _WIDE_HEADROOM = 2.0  # 16 bits can spare one for values that calibration did not show
 _ALIKE = 4.0  # a tensor with other readers shares a concatenation's scale if that is no coarser than this
 _LARGEST_MULTIPLIER = 64  # from the operands' steps to the result's
@@ -56,7 +57,10 @@ def span_of(
         if formats.dtypes[node] == INT16 and has_room:
             own = own.scaled(_WIDE_HEADROOM).within(possible_range(node)).within(formats.relevant[node])
         spans.append(own.scaled(gains.get(node, 1.0)).whole)
-    return Range.hull(spans)
+    low, high = Range.hull(spans)
+    if isinstance(head.op, ops.Input) and not formats.scheme.options.integer_io and math.isclose(-low, high):
+        return Range(low * _OFF_TIES, high * _OFF_TIES)
+    return Range(low, high)
 
 
 def choose_scales(
