@@ -182,6 +182,23 @@ def test_a_mask_does_not_swamp_the_scores(tmp_path):
     assert_match(tmp_path, [case_of(make, Node(ops.Softmax(1), [scores]))], M4)
 
 
+def test_small_probabilities_last_until_their_logarithm_or_their_order(tmp_path):
+    cases = []
+    for op in (ops.Softmax(1), ops.Unary("sigmoid")):
+        make, stored = Maker(0, INT8), np.array([[120, -100, -60, -80], [110, -90, -70, -120]], INT8)
+        x = make.given(stored, Quant(INT8, (0.3,)))
+        mean, running = build.reduce("mean", Node(op, [x]), [0]), Node(ops.Cumulate("add", 0), [Node(op, [x])])
+        order = Node(ops.ArgSort(1, 4, True), [Node(op, [x])])
+        cases += [case_of(make, it) for it in (build.unary("log", mean), build.unary("log", running), order)]
+    assert_match(tmp_path, cases, M4)
+
+
+def test_a_log_softmax_is_as_fine_as_its_result_however_wide_its_scores(tmp_path):
+    make = Maker(0, INT8)
+    x = make.given(np.array([[127, 127, 127, -94], [127, 127, -94, -94]], INT8), Quant(INT8, (4e6,), 127))
+    assert_match(tmp_path, [case_of(make, Node(ops.Softmax(1, log=True), [x], Quant(INT8, (0.05,), 127)))], M4)
+
+
 def test_the_default_workspace_is_within_the_live_activations():
     make = Maker(0, INT8)
     x = make.input(1, 3, 30, 20)

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.dims import static
+from lowtide.ir.types import FLOAT32
 from lowtide.kernels.place.views import View
 from lowtide.micro.plan.formula import Sums, stored_magnitude
 from lowtide.micro.plan.layers import MOST_SUM
@@ -17,18 +18,12 @@ from lowtide.micro.plan.stages import Bins, Cumulate, Extreme, Line, Normalize, 
 from lowtide.micro.plan.tensors import Algorithm, Tensors, each_of, is_in_floats
 
 _SLACK = 256  # steps by which rounding may take a result past its true bound
-_MAGNIFYING = ("log", "sqrt", "rsqrt", "pow", "div")
+_FLOAT_STEP = 1e-4  # of a logarithm in fixed point that stands for one in floats
+_CAST = ops.Cast(FLOAT32)
 
 
 def _with_last(view: View, axes: Sequence[int]) -> list[int]:
     return sorted(view.order, key=lambda axis: axis in axes)
-
-
-def _is_magnified(graph: Graph, node: Node) -> bool:
-    """Whether its smallest values matter, which fixed point would lose."""
-    users = [user for user in graph.users[node] if isinstance(user.op, ops.Elementwise | ops.Movement)]
-    is_steep = any(getattr(user.op, "function", None) in _MAGNIFYING for user in users)
-    return not node.quant and (is_steep or any(_is_magnified(graph, user) for user in users))
 
 
 def _normalize(op: ops.Normalize, source: View) -> tuple[Line, Sums | None]:
@@ -42,11 +37,20 @@ def _normalize(op: ops.Normalize, source: View) -> tuple[Line, Sums | None]:
     return Normalize(source, len(op.axes), False, cells * op.epsilon), None
 
 
-def _softmax(op: ops.Softmax, source: View, *, is_magnified: bool) -> tuple[Line, Sums | None]:
+def _coarsest_step(graph: Graph, node: Node) -> float:
+    """That a logarithm may have: the one that it is next rounded to, if there is one."""
+    readers = [node] if node.quant or node in graph.outputs else graph.users[node]
+    return min(it.quant.scale if it.quant and it.op in (node.op, _CAST) else _FLOAT_STEP for it in readers)
+
+
+def _softmax(op: ops.Softmax, source: View, coarsest: float, *, is_magnified: bool) -> tuple[Line, Sums | None]:
+    in_floats = Softmax(source, 1, False, op.log, op.masked), None
     if not source.quant or (is_magnified and not op.log):
-        return Softmax(source, 1, False, op.log, op.masked), None
+        return in_floats
     span = 2 * stored_magnitude(source)
     step = (span * source.quant.scale + math.log(source.sizes[-1]) + 1 if op.log else 1) / Softmax.ONE
+    if op.log and step > coarsest:  # as behind a mask
+        return in_floats
     return Softmax(source, 1, True, op.log, op.masked, span, step), Sums(np.array(step), np.array(Softmax.ONE + _SLACK))
 
 
@@ -66,7 +70,7 @@ def line_algorithm(tensors: Tensors, node: Node) -> Algorithm:
     if isinstance(op, ops.Normalize):
         plan, sums = _normalize(op, source)
     elif isinstance(op, ops.Softmax):
-        plan, sums = _softmax(op, source, is_magnified=_is_magnified(tensors.graph, node))
+        plan, sums = _softmax(op, source, _coarsest_step(tensors.graph, node), is_magnified=node in tensors.magnified)
     else:
         plan, sums = _cumulate(op, source)
     return Algorithm(op.name, each_of(order), lambda _: plan, sums, [Read(source)])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowtide.ir import Graph, Node, TensorType, build, ops
+from lowtide.ir.control import Control
 from lowtide.ir.evaluate import real_values
 from lowtide.ir.graph import Origin
 from lowtide.ir.types import FLOAT32, INT32
@@ -20,6 +21,8 @@ from lowtide.micro.plan.stages import ROW, Bins, Copy, Map, Plan, Read, Stage
 
 # For each axis of a stage, the axes of its tensors that it runs over, outermost first.
 Axes = Sequence[Sequence[int]]
+
+_MAGNIFYING = ("log", "sqrt", "rsqrt", "pow", "div")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,16 @@ def _uses_floats(group: Group, formula: Formula, algorithm: Algorithm, target: V
     return any(it.type.real.is_float for node in group.nodes for it in (node, *node.inputs)) or bool(algorithm.sums)
 
 
+def _magnified(graph: Graph) -> set[Node]:
+    """The float tensors whose smallest values matter later, to a steep function or to an order."""
+    found: set[Node] = set()
+    for node in reversed(graph.operations):
+        is_steep = isinstance(node.op, ops.Unary | ops.Binary) and node.op.function in _MAGNIFYING
+        if is_steep or node in found or isinstance(node.op, ops.ArgSort | Control):
+            found.update(source for source in node.inputs if source.type.is_float)
+    return found
+
+
 class Tensors:
     """A tensor's *home* is where it is best written at once, such as in the caller's output."""
 
@@ -75,6 +88,7 @@ class Tensors:
         self.graph, self.stages, self.origin = graph, stages, Origin()
         self.views = dict(zip(graph.inputs, inputs, strict=True))
         self.homes: dict[Node, View] = {}
+        self.magnified = _magnified(graph)
 
     def give_home(self, node: Node, view: View | None, *, is_lent: bool = False) -> None:
         """A home that `is_lent` is overwritten by the node's reader, so it suits only what nothing else needs."""
@@ -176,7 +190,9 @@ class Tensors:
         leaves = {source: self._leaf(source, sizes, axes) for source in group.operands}
         home = self.homes.get(root)
         cellwise = Cellwise(shape, root, group.nodes, leaves, group.seed)
-        formula, quant = plan_formula(cellwise, algorithm.sums, bool(home))
+        # Fixed point would round a sigmoid's tail to zero.
+        needs_floats = root in self.magnified and any(node.op == ops.Unary("sigmoid") for node in group.nodes)
+        formula, quant = plan_formula(cellwise, algorithm.sums, bool(home) or needs_floats)
         if not (home and _along(home, axes)):
             home = dense(sizes, quant.dtype if quant else root.dtype, quant, _flat(axes))
         self.views[root], target = home, self.along(home, axes)
