@@ -98,6 +98,24 @@ def test_a_frame_needs_no_host_kernel(form, target, precision):
     assert signal_to_noise(result.quant.dequantize(stored).transpose(0, 3, 1, 2), model(x).detach().numpy()) > 30
 
 
+@pytest.mark.parametrize(("target", "precision"), [("xnnpack", "float"), ("ethos-u55-128", "int8")])
+def test_a_grey_frame_may_be_shifted_into_three_colours(target, precision):
+    torch.manual_seed(0)
+    model = Function(lambda layer, x: layer(first(x - 255 * MEAN)), nn.Conv2d(3, 8, 3, padding=1)).eval()
+    x = frames(1)[..., :1].clone()
+    program = lowtide.compile(model, (x,), target, precision, [x] if precision == "int8" else None)
+    assert signal_to_noise(program(x), model(x).detach().numpy()) > 30
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("xnnpack", torch.uint8), ("tosa", torch.uint8), ("openvino", torch.int32)]
+)
+def test_a_border_of_integers_has_no_fraction(target, dtype):
+    model = Function(lambda x: nn.functional.pad(x, (1, 0), value=127.5) / 2)
+    x = torch.tensor([[2, 4]], dtype=dtype)
+    np.testing.assert_array_equal(lowtide.compile(model, (x,), target)(x), [[63.5, 1, 2]])
+
+
 @pytest.mark.parametrize("target", ["xnnpack", "tosa"])
 def test_a_float_model_takes_a_frame_too(target):
     model, x = camera("permuted first"), frames(1)

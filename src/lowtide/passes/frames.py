@@ -47,7 +47,7 @@ def shift_whole_rows(node: Node) -> Node | None:
         return None
     (x, shift), (batch, height, width, channels) = node.inputs, node.type.sizes
     is_per_colour = shift.is_constant and shift.shape == (1, 1, 1, channels) and 1 < channels <= _FEW_CHANNELS
-    if not (is_per_colour and reads_pixels(x)) or width == 1:
+    if not (is_per_colour and reads_pixels(x)) or width == 1 or x.shape != node.shape:
         return None
     row = build.reshape(build.broadcast(shift, (1, 1, width, channels)), (1, 1, 1, width * channels))
     rows = build.reshape(x, (batch, 1, height, width * channels))

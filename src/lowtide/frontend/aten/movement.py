@@ -225,7 +225,9 @@ def pad(x: Node, amounts: Sequence[Dim], mode: str = "constant", value: float | 
         return x
 
     if mode == "constant":
-        return build.pad(cropped(x), added, float(value or 0))
+        # Among integers it loses its fraction here, since a pad may later be moved past a conversion.
+        filler = value if x.type.real.is_float else tensor(value or 0, x.dtype).data.item()
+        return build.pad(cropped(x), added, float(filler or 0))
     x = cropped(x) if mode == "circular" else x
     for axis, (before, after) in added.items():
         head, tail = _border(x, axis, before, mode, before=True), _border(x, axis, after, mode, before=False)
