@@ -105,6 +105,17 @@ def test_labels_in_a_calibration_file_are_named(command, tmp_path):
     assert "array 'night' of" in command("compile", "model.pt2", *options, tmp_path / "odd.npz").text
 
 
+def test_an_array_that_has_one_inputs_name_is_not_given_to_another(tmp_path):
+    class Difference(nn.Module):
+        def forward(self, left, right):
+            return left - right
+
+    x = torch.ones(1, 4)
+    np.savez(tmp_path / "swapped.npz", right=x, other=100 * x)
+    with pytest.raises(lowtide.LowtideError, match=r"array 'right' of .* would be left"):
+        lowtide.compile(Difference(), (x, x), precision="int8", calibration=tmp_path / "swapped.npz")
+
+
 def test_labels_in_a_dictionary_are_named():
     arrays = {"images": np.ones((2, 3, 6, 8), np.float32), "labels": np.arange(2)}
     with pytest.raises(lowtide.LowtideError, match="in 'labels', input is int64"):

@@ -94,6 +94,12 @@ def _choose(paths: Sequence[Path], types: dict[str, TensorType], takes_batches: 
     if len(arrays) != len(types):
         given = f": {', '.join(map(str, arrays))}" if arrays else ""
         raise InputError(f"the program takes {described(types)}, but {len(arrays)} arrays were given{given}")
+    for array, name in zip(arrays, types, strict=True):
+        if array.key in types and array.key != name:
+            raise InputError(
+                f"the program takes {described(types)}, and by its place {array} would be {name}: "
+                "put all the inputs in one file, under those names"
+            )
     return _Choice([arrays], others)
 
 
