@@ -97,6 +97,23 @@ def test_run_saves_a_row_for_each_image(command, tmp_path):
         assert saved["files"][5] == "photos/green/1.png"
 
 
+def test_samples_that_make_only_one_call_are_scored_too(command, tmp_path):
+    torch.export.save(colour_classifier(12), tmp_path / "twelve.pt2")
+    result = command("verify", tmp_path / "twelve.pt2", "labelled.npz")
+    assert "Top-1: float 91.7%, compiled 91.7% (12 samples" in result.text
+
+
+def test_complex_samples_of_any_width_are_read(command, tmp_path):
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            return torch.fft.fft(x)
+
+    torch.export.save(torch.export.export(Spectrum(), (torch.zeros(4, dtype=torch.complex64),)), tmp_path / "fft.pt2")
+    np.save(tmp_path / "signals.npy", np.ones((3, 4)) * 2j)
+    result = command("verify", tmp_path / "fft.pt2", tmp_path / "signals.npy")
+    assert result.status == 0 and "3 samples" in result.text and "largest value 8," in result.text
+
+
 def test_labels_in_a_calibration_file_are_named(command, tmp_path):
     options = ("--precision", "int8", "-o", tmp_path / "a.pte", "--calibration")
     result = command("compile", "model.pt2", *options, "labelled.npz")

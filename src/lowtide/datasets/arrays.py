@@ -60,16 +60,26 @@ def read_samples(paths: Sequence[Path], types: dict[str, TensorType]) -> DataSet
     """The arrays may hold many calls along their first axis. An array of one integer for each sample is its class."""
     batches, others = _choose(paths, types, takes_batches=True)
     pieces = [_pieces(batch, types) for batch in batches]
+    integers = [it.values.ravel() for it in others if it.values.dtype.kind in "iu"]
+    if pieces == [[_WHOLE]] and batches[0] and (shape := batches[0][0].values.shape):
+        # Only their classes show that the rows of a lone call are samples.
+        rows = range(shape[0])
+        pieces = [[_Piece(slice(None), rows)]] if len(rows) > 1 and len(rows) in map(len, integers) else pieces
     count = sum(own[-1].rows.stop for own in pieces)
-    labels = [it.values.ravel() for it in others if it.values.dtype.kind in "iu" and it.values.size == count]
+    labels = [it for it in integers if len(it) == count]
     where = ", ".join(map(str, paths))
     read = partial(_calls, batches, pieces, types, labels[0].tolist() if len(labels) == 1 else [None] * count)
     return DataSet(where if count == 1 else f"{counted(count, 'sample')} in {where}", sum(map(len, pieces)), read)
 
 
+def _in_parts(array: np.ndarray) -> np.ndarray:
+    """A program has the two parts of a complex number along a last axis."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
 def _choose(paths: Sequence[Path], types: dict[str, TensorType], takes_batches: bool) -> _Choice:
     """By name if one file has the inputs' names, and otherwise in order."""
-    files = [[_Array(path, *entry) for entry in read_arrays(path).items()] for path in paths]
+    files = [[_Array(path, key, _in_parts(it)) for key, it in read_arrays(path).items()] for path in paths]
     arrays = [array for file in files for array in file]
     named = {array.key: array for array in arrays}
     if len(files) == 1 and types.keys() <= named.keys():
@@ -153,10 +163,10 @@ def _checked(batch: list[_Array], types: Mapping[str, TensorType], cuts: Sequenc
 
 def _converted(array: np.ndarray, name: str, type: TensorType) -> np.ndarray:
     """NumPy saves float64 and int64 unless told otherwise, so a width is converted. A kind is left to be refused."""
-    if array.dtype.kind not in "fiubc":
+    if array.dtype.kind not in "fiub":
         held = "pickled Python objects, which are never loaded" if array.dtype.kind == "O" else "no numbers"
         raise InputError(f"it holds {held}: {REMEDY}")
-    if array.dtype == type.dtype or array.dtype.kind == "c" or (array.dtype.kind == "f") != type.is_float:
+    if array.dtype == type.dtype or (array.dtype.kind == "f") != type.is_float:
         return array
     with np.errstate(over="ignore"):
         converted = array.astype(type.dtype, order="C")
