@@ -56,6 +56,13 @@ def test_integer_division_is_right_at_the_ends_of_the_range(dtype):
     assert_results_match(lowtide.compile(model, inputs, "portable").run(*inputs), pytorch_results(model, inputs))
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (2, 0, 1)])
+def test_a_transpose_may_be_both_operands_of_a_product(order):
+    torch.manual_seed(0)
+    model, x = Function(lambda x: (y := x.permute(order)) @ y), torch.randn(3, 3, 3)
+    np.testing.assert_allclose(lowtide.compile(model, (x,), "xnnpack")(x), model(x), atol=1e-5)
+
+
 def test_an_integer_sum_keeps_more_bits_than_a_float_has():
     model = Function(lambda x: (x.sum(0), x.sum(1), x.sum(), x.int().sum(1, dtype=torch.int32), x @ x.T))
     inputs = (torch.arange(6).view(2, 3) + 2**28,)

@@ -147,6 +147,9 @@ def _packed_linear(out: Writer, node: Node, op: ops.PackedLinear) -> None:
 
 def _matmul(out: Writer, node: Node, op: ops.MatMul) -> None:
     a, b = node.inputs
+    if a is b and isinstance(b.op, ops.Transpose | ops.Reshape):
+        # XNNPACK alters a transpose that only a product reads, as if that were its right operand alone.
+        EMITTERS[type(a.op)](out, b := Node(a.op, a.inputs, a.quant), a.op)
     out.add("BatchMatMul", [a, out.packed(b.data, b.type) if b.is_constant else b], node)
 
 
