@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowtide.ir import Adaptive, Node, ops
+from lowtide.ir.dims import static
 from lowtide.ir.types import BFLOAT16, BOOL, FLOATS, INT64, DType
 from lowtide.passes.pooling.geometry import active_windows, counts_padding, spatial_windows
 from lowtide.passes.precision import NARROW_FLOATS
@@ -193,7 +194,7 @@ def _resize(sizes: Sizes, node: Node, op: ops.Resize, x: Any) -> Any:
     """By gathering, since Interpolate rounds its coordinates differently from PyTorch."""
     for axis, sampling in enumerate(op.samplings):
         if sampling:
-            low, high, weight = sampling.sources(node.inputs[0].type.sizes[axis])
+            low, high, weight = sampling.sources(static(node.inputs[0].shape[axis]))
             near = opset.gather(x, integers(low), integers(axis))
             if not sampling.mode.startswith("nearest"):
                 weight = ops.along(weight, axis, node.rank)
