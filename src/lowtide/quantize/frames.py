@@ -86,7 +86,7 @@ def _moved(node: Node, axis: int | None) -> _Normalized | None:
     cells: slice | np.ndarray = slice(None)
     if isinstance(node.op, ops.Slice) and place is not None:
         start, size, step = (it[place] for it in (node.op.starts, node.op.sizes, node.op.steps))
-        if isinstance(start, int) and isinstance(size, int):
+        if isinstance(start, int) and isinstance(size, int) and isinstance(step, int):
             cells = start + step * np.arange(size)
         else:
             place = None
