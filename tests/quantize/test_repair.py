@@ -139,6 +139,25 @@ def test_any_mask_before_any_reader(fill, reader, target, calibration_masks):
     assert quality(model, batches, target) > 22
 
 
+@pytest.mark.parametrize(("fill", "reader"), [(-1e4, "maximum"), (-1e3, "logsumexp")])
+def test_a_fill_that_16_bits_barely_hold(fill, reader):
+    model = Function(lambda layer, x, keep: READERS[reader](layer(x).masked_fill(~keep, fill)), nn.Linear(16, 24))
+    batches = [(x, torch.rand(32, 24) < 0.7) for (x,) in draws(25, (32, 16))]
+    assert quality(model, batches, "ethos-u55-128") > 21
+
+
+def test_a_constant_border_is_judged_by_its_size():
+    model = Function(lambda layer, x: functional.pad(layer(x), (1, 1), value=0.7), nn.Conv2d(3, 8, 3))
+    assert quality(model, draws(9, (1, 3, 8, 8)), "xnnpack", repair=False, min_snr=30) > 30
+
+
+def test_pixels_between_plus_and_minus_one_are_not_rounded_at_random():
+    model, levels = nn.Conv2d(1, 1, 1), torch.arange(256.0).reshape(1, 1, 16, 16) / 127.5 - 1
+    program = lowtide.compile(model.eval(), (levels,), "cpu", "int8", [(levels,)] * 4)
+    errors = (program(levels) - pytorch_results(model, (levels,))[0]).ravel() / model.weight.item() * 127.5
+    assert np.count_nonzero(np.abs(np.diff(errors)) > 0.1) == 1  # at zero
+
+
 @pytest.mark.parametrize("target", ONE_OF_EACH_KIND)
 @pytest.mark.parametrize(
     "masked",
@@ -165,6 +184,17 @@ def test_sensors_with_offsets_and_units_of_their_own(standardized, target):
         layer.bias.data -= layer.weight.data @ mean
     model = Function(lambda layer, x: layer((x - mean) / spread if standardized else x), layer)
     assert quality(model, [(mean + spread * x,) for (x,) in draws(17, (16, 4))], target) > 20
+
+
+def test_a_deep_residual_sum_is_as_accurate_without_floats():
+    def residual(layers, x):
+        for layer in layers:
+            x = x + 0.2 * layer(x).relu()
+        return x
+
+    model = Function(residual, nn.ModuleList(nn.Conv2d(16, 16, 1) for _ in range(16)))
+    batches = draws(13, (1, 16, 8, 8))
+    assert quality(model, batches, "ethos-u55-128") > 29
 
 
 @pytest.mark.parametrize("target", ONE_OF_EACH_KIND)

@@ -98,6 +98,7 @@ class Tally:
         count, total, energy = (np.bincount(bands, sums) for sums in (self.count, self.total, self.energy))
         count = np.maximum(count, 1)
         weight = np.maximum(_OFFSET_WEIGHT, 1 / count)  # a few values cannot show their variation
+        weight[FILL] = 1  # and a fill has none
         return np.asarray(energy - (1 - weight) * total * total / count)
 
     def _bands(self) -> np.ndarray:

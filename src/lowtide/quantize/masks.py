@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from lowtide.ir import Node, ops
+from lowtide.ir import Graph, Node, ops
 from lowtide.quantize.calibrate import Statistics
 from lowtide.quantize.ranges import EVERYTHING, Bounds, Range
-from lowtide.quantize.roles import function_of, real_operands, variables
+from lowtide.quantize.roles import function_of, is_layer, real_operands, variables
+
+
+def after_masks(graph: Graph) -> set[Node]:
+    """The tensors that a mask's fill may reach: from a `where` up to the next layer."""
+    found: set[Node] = set()
+    for node in graph.operations:
+        if isinstance(node.op, ops.Where) or not (is_layer(node) or found.isdisjoint(node.inputs)):
+            found.add(node)
+    return found
 
 
 def _is_idle(node: Node, bounds: dict[Node, Bounds], statistics: Statistics) -> bool:

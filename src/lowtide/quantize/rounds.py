@@ -16,6 +16,7 @@ from lowtide.ir.types import FLOAT32, INT16, DType
 from lowtide.quantize.accuracy import decibels, noise_at
 from lowtide.quantize.costs import Costs
 from lowtide.quantize.formats import Formats
+from lowtide.quantize.masks import after_masks
 from lowtide.quantize.noise import Source
 from lowtide.quantize.roles import is_tap
 from lowtide.quantize.trial import Equalization, FormatTrial, Laboratory
@@ -70,6 +71,7 @@ class Round:
         self.formats, self.paid_for = trial.formats.copy(), set(trial.paid_for)
         self.before, self.noise = noise, dict(noise)
         self.costs = Costs(self.formats, laboratory.sizes)
+        self._after_masks = after_masks(self.formats.graph)
         self._cost_as_before = cache(self.costs.widening)  # of a group that many taps copy
         self.groups = {source.site.node: source for source in noise if not source.site.is_weights}
         measured, estimated = trial.judgement.noises(), sum(noise.values())
@@ -148,8 +150,9 @@ class Round:
             return None
         needs_host = dtype == FLOAT32 and formats.scheme.constraints.integer_only
         touched = [*formats.groups[own], *formats.readers(own)]
-        if needs_host and self.trial.judgement.snr >= MIN_SNR and any(map(_is_pooling, touched)):
-            return None  # pooling leaves the accelerator only if the result would be unusable
+        is_pooled = own not in self._after_masks and any(map(_is_pooling, touched))
+        if needs_host and is_pooled and self.trial.judgement.snr >= MIN_SNR:
+            return None  # without a mask, pooling leaves the accelerator only if the result would be unusable
 
         def heads() -> list[Node]:
             """A tap is no finer than the tensor that it copies."""
