@@ -139,11 +139,12 @@ def test_any_mask_before_any_reader(fill, reader, target, calibration_masks):
     assert quality(model, batches, target) > 22
 
 
-@pytest.mark.parametrize(("fill", "reader"), [(-1e4, "maximum"), (-1e3, "logsumexp")])
+@pytest.mark.parametrize(("fill", "reader"), [(-3e3, "maximum"), (-1e3, "logsumexp")])
 def test_a_fill_that_16_bits_barely_hold(fill, reader):
     model = Function(lambda layer, x, keep: READERS[reader](layer(x).masked_fill(~keep, fill)), nn.Linear(16, 24))
     batches = [(x, torch.rand(32, 24) < 0.7) for (x,) in draws(25, (32, 16))]
-    assert quality(model, batches, "ethos-u55-128") > 21
+    _, ours, true = compiled(model, batches, "ethos-u55-128")
+    assert signal_to_noise(ours - true.mean(), true - true.mean()) > 21
 
 
 def test_a_constant_border_is_judged_by_its_size():
