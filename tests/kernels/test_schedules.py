@@ -5,9 +5,10 @@ from random import Random
 
 import pytest
 from support.graphs import Builder, quantized, random_network
-from support.kernels import PROCESSORS, assert_kernels_match_oracle, run_image
+from support.kernels import PROCESSORS, assert_kernels_match_oracle
 from support.microkernels import multiplying_words
 from support.random_graphs import random_graph
+from support.schedules import THREADS, assert_same_bits_as_whole_steps, random_steps, whole_step
 
 from lowtide.c_export.processors import named_processor
 from lowtide.ir import Graph, Sliding, build, ops
@@ -24,9 +25,7 @@ from lowtide.kernels.schedule.search import choose_steps
 from lowtide.kernels.schedule.steps import Step, plain_step
 from lowtide.kernels.schedule.verify import ScheduleError, verify_schedule
 from lowtide.kernels.ssa.builder import FunctionBuilder
-from lowtide.runtime.cpu.image import Image
 
-THREADS = 3
 TARGETS = [
     named_processor("x86_64-linux-gnu", "icelake-server"),
     named_processor("x86_64-linux-gnu", "haswell"),
@@ -70,37 +69,6 @@ def case(seed):
         return winograd_chain(seed)
     graph, inputs = mobile_block(seed) if seed % 6 < 4 else random_network(seed, layers=4, largest=20)
     return quantized(graph, inputs) if seed % 5 == 0 else graph, inputs
-
-
-def whole_step(stage):
-    return plain_step(stage, dict.fromkeys(stage.axes, 1))
-
-
-def random_steps(stages, random):
-    """Whatever they cost."""
-    chains, steps, end = list(longest_chains(stages)), [], len(stages)
-    while end:
-        stage, links = stages[end - 1], chains[end - 1]
-        if links and random.random() < 0.8:
-            links = links[: random.choice([len(links), random.randint(1, len(links))])]
-            slices = channel_slices(links, random.randint(2, 3)) if random.random() < 0.5 else None
-            steps.append(chain_step(links, random.randint(1, 5), slices))
-        else:
-            steps.append(plain_step(stage, {name: random.randint(1, 3) for name in stage.axes}))
-        random.shuffle(steps[-1].tasks)
-        end -= len(steps[-1].stages)
-    return steps[::-1]
-
-
-def assert_same_bits_as_whole_steps(graph, inputs, processor, random):
-    """Memory starts as NaNs and ends at guard pages, so this also holds the kernels to what their stages declare."""
-    stages, results = plan_stages(graph, processor), []
-    for steps in (list(map(whole_step, stages)), random_steps(stages, random)):
-        schedule = Schedule.of(steps, THREADS)
-        verify_schedule(schedule)
-        outputs = run_image(Image.link(graph, emit_schedule(graph, schedule, processor), processor), inputs)
-        results.append([output.tobytes() for output in outputs])
-    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("seed", range(48))

@@ -60,15 +60,15 @@ class Builder(Random):
             return build.clamp(x, 0, 6 if name == "relu6" else np.inf)
         return x if name == "none" else build.unary(name, x)
 
-    def any_pool(self, x):
-        def window(length):
-            if self.random() < 0.2:
-                return Adaptive(self.randint(1, length + 1))
-            sliding = self.window(length, (1, 2, 2, 3, 3, 4, 5, 9, 13, 40), (1, 1, 2, 2, 3, 4, 17))
-            return sliding if sliding.cells(length)[1].min() else Sliding(1)
+    def pool_window(self, length):
+        if self.random() < 0.2:
+            return Adaptive(self.randint(1, length + 1))
+        sliding = self.window(length, (1, 2, 2, 3, 3, 4, 5, 9, 13, 40), (1, 1, 2, 2, 3, 4, 17))
+        return sliding if sliding.cells(length)[1].min() else Sliding(1)
 
+    def any_pool(self, x):
         return build.pool(
-            self.choice(["max", "average"]), x, {axis: window(x.shape[axis]) for axis in range(2, x.rank)}
+            self.choice(["max", "average"]), x, {axis: self.pool_window(x.shape[axis]) for axis in range(2, x.rank)}
         )
 
     def residual(self, x):

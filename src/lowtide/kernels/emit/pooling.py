@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from lowtide.ir import Adaptive, Sliding
-from lowtide.ir.dims import static, upper_bound
+from lowtide.ir.dims import static
+from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit import formats
 from lowtide.kernels.emit.formulas import store_result
@@ -26,12 +27,10 @@ from lowtide.kernels.emit.sweeps import (
     window_cells,
 )
 from lowtide.kernels.place.views import View, lookup_table
-from lowtide.kernels.plan.pooling import PoolIndicesPlan, PoolPlan
+from lowtide.kernels.plan.pooling import UNROLLED_ROWS, PoolIndicesPlan, PoolPlan, TallTiles
 from lowtide.kernels.plan.sweeps import Sweep
 from lowtide.kernels.ssa import lanes
 from lowtide.kernels.ssa.values import Index, SsaValue
-
-_UNROLLED_ROWS = 9
 
 
 def _reciprocals(sweep: Sweep) -> np.ndarray:
@@ -39,7 +38,15 @@ def _reciprocals(sweep: Sweep) -> np.ndarray:
         return 1 / sweep.window.divisors(static(sweep.length)).astype(np.float32)
 
 
-class _PoolLoops:
+def _pivots(windows: Sequence[range]) -> list[int]:
+    """For each window, a cell from which it is combined outwards. Windows with the same one share their first steps."""
+    pivots: list[int] = []
+    for window in windows:
+        pivots.append(pivots[-1] if pivots and window[0] < pivots[-1] else window[-1] + 1)
+    return pivots
+
+
+class PoolLoops:
     """The loops over a pool's outputs. Work is cut by plane, row, tile of columns and vector of channels."""
 
     def __init__(self, kernel: Kernel, plan: PoolPlan | PoolIndicesPlan) -> None:
@@ -50,9 +57,11 @@ class _PoolLoops:
 
     def rows(self) -> Iterator[tuple[Position, list[Index]]]:
         kernel = self.kernel
-        planes, rows, self.tile_span, self.channel_span = map(kernel.span, ("planes", "rows", "tiles", "channels"))
+        planes, self.row_span, self.tile_span, self.channel_span = map(
+            kernel.span, ("planes", "rows", "tiles", "channels")
+        )
         for plane in kernel.over(planes):
-            for outputs in output_rows(kernel, self.sweeps, rows):
+            for outputs in output_rows(kernel, self.sweeps, self.row_span):
                 yield {self.plane_axes: plane}, outputs
 
     def on_sweeps(self, indices: Sequence[Index]) -> dict[Order, Index]:
@@ -62,23 +71,23 @@ class _PoolLoops:
         return VectorSite(position, self.channel_axis, count)
 
 
-class _PoolEmitter(_PoolLoops):
+class _PoolEmitter(PoolLoops):
     def __init__(self, kernel: Kernel, plan: PoolPlan) -> None:
         super().__init__(kernel, plan)
         x, self.op, self.is_max, self.is_raw = plan.x, plan.op, plan.op.kind == "max", plan.is_raw
-        self.across, self.tiling, self.along_lanes = plan.across, plan.tiling, plan.along_lanes
+        self.across, self.tiling, self.along_lanes, self.tall = plan.across, plan.tiling, plan.along_lanes, plan.tall
         rows = math.prod(sweep.most for sweep in self.sweeps)
-        self.unrolls_rows = rows <= _UNROLLED_ROWS and all(sweep.fewest for sweep in self.sweeps)
+        self.unrolls_rows = rows <= UNROLLED_ROWS and all(sweep.fewest for sweep in self.sweeps)
         self.tables: dict[Sweep, View] = {}
         if self.is_raw and x.quant:
             self.neutral = self.kernel.constant(x.quant.limits[0], formats.stored_element(x.dtype), self.kernel.lanes)
         else:
             self.neutral = self.kernel.floats(-math.inf if self.is_max else 0)
 
-    def _combine(self, a: SsaValue, b: SsaValue) -> SsaValue:
+    def _combine(self, total: SsaValue, value: SsaValue) -> SsaValue:
         if self.is_raw:
-            return a.apply("umax" if self.x.dtype.kind == "u" else "smax", b)
-        return self.kernel.maximum(a, b) if self.is_max else a + b
+            return total.apply("umax" if self.x.dtype.kind == "u" else "smax", value)
+        return self.kernel.maximum(value, total) if self.is_max else total + value
 
     def _decoded(self, stored: SsaValue) -> SsaValue:
         return stored if self.is_raw else formats.decode(stored, self.x.dtype, self.x.quant)
@@ -178,31 +187,79 @@ class _PoolEmitter(_PoolLoops):
             total = total if (factors == 1).all() else total * kernel.vector(factors.tolist(), "float")
         store_result(kernel, self.formula, site, total)
 
-    def _emit_lanes(self, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
-        kernel, stretch, width, axis = self.kernel, tile.stretch, self.kernel.lanes, self.across.axis
-        row = RowWindows(stretch.firsts, stretch.counts, self.across.window.dilation, width, may_overlap=self.is_max)
-        start, lengths = offset_of(self.x, {**plane, (axis,): tile.cell}), row.vectors
-        if self.across.columns:  # a whole vector is cheaper to read than a part
-            room = static(self.across.length) - stretch.cell - (stretch.repeats - 1) * stretch.advance
-            lengths = {number: min(width, room - number * width) for number in lengths}
+    def _row_reader(self, tile: RowTile, vectors: Mapping[int, int]) -> Callable[[Index, int], SsaValue]:
+        """It takes the offset of a row of the tile, and the number of one of these `vectors` of `RowWindows`."""
+        kernel, stretch, width = self.kernel, tile.stretch, self.kernel.lanes
 
         def read(offset: Index, number: int) -> SsaValue:
             if not tile.edge:
-                return self._read(offset + number * width, axis, lengths[number])
+                count = vectors[number]
+                if self.across.columns:  # a whole vector is cheaper to read than a part
+                    room = static(self.across.length) - stretch.cell - (stretch.repeats - 1) * stretch.advance
+                    count = min(width, room - number * width)
+                return self._read(offset + number * width, self.across.axis, count)
             inside = self._cells(tile.cell + number * width, 1).below_unsigned(self._cells(self.across.length, 0))
             pointer, element = kernel.pointer(self.x, offset + number * width), formats.stored_element(self.x.dtype)
             return inside.select(self._decoded(kernel.read_masked(pointer, element, inside)), self.neutral)
 
-        result = row.emit(self._columns(start, outputs, list(lengths), read), self._combine, self.neutral)
+        return read
+
+    def _row_windows(self, firsts: Sequence[int], counts: Sequence[int]) -> RowWindows:
+        return RowWindows(firsts, counts, self.across.window.dilation, self.kernel.lanes, may_overlap=self.is_max)
+
+    def _emit_lanes(self, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
+        kernel, stretch, width, axis = self.kernel, tile.stretch, self.kernel.lanes, self.across.axis
+        row = self._row_windows(stretch.firsts, stretch.counts)
+        start = offset_of(self.x, {**plane, (axis,): tile.cell})
+        column = self._columns(start, outputs, list(row.vectors), self._row_reader(tile, row.vectors))
+        result = row.emit(column, self._combine, self.neutral)
         for number, first in enumerate(range(0, stretch.outputs, width)):
             count = min(width, stretch.outputs - first)
             stored = kernel.smaller(self.across.outputs - tile.output - first, count) if tile.edge else count
             site = VectorSite({**plane, **self.on_sweeps(outputs), (axis,): tile.output + first}, axis, stored)
             self._store(site, result(number), outputs, partial(self._shares_across, tile, first, count))
 
+    def _emit_tall(self, tall: TallTiles, rows: RowTile, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
+        """A tile of several `rows`. Rows of results that are joined are pooled as one long row."""
+        down, axis, stretch, width = tall.down, self.across.axis, tile.stretch, self.kernel.lanes
+        row = self._row_windows(stretch.firsts, stretch.counts)
+        read, pitch = self._row_reader(tile, row.vectors), max(row.vectors) + 1
+        windows, cells = rows.stretch.windows(down.window.dilation), rows.stretch.cells(down.window.dilation)
+        column = self._columns(
+            offset_of(self.x, {**plane, (down.axis,): rows.cell, (axis,): tile.cell}),
+            outputs,
+            [cell * pitch + number for cell in cells for number in row.vectors],
+            lambda offset, key: read(offset + key // pitch * self.x.strides[down.axis], key % pitch),
+        )
+        pivots = _pivots(windows)
+
+        def combined(line: int, key: int) -> SsaValue:
+            """A vector of the rows of results from `line` on, before their own axis is pooled."""
+            line, number = line + key // pitch, key % pitch
+            window, pivot = windows[line], pivots[line]
+            halves = [it for it in reversed(window) if it < pivot], [it for it in window if it >= pivot]
+            totals = [reduce(self._combine, (column(it * pitch + number) for it in half)) for half in halves if half]
+            return reduce(self._combine, totals)
+
+        joined = len(windows) if tall.joins_rows else 1
+        firsts = [line * pitch * width + first for line in range(joined) for first in stretch.firsts]
+        long_row = self._row_windows(firsts, stretch.counts * joined) if tall.joins_rows else row
+        across = _reciprocals(self.across)[stretch.output :][: stretch.outputs]
+        shares = np.outer(_reciprocals(down)[rows.stretch.output :][: len(windows)], across)
+        lane_axis = down.axis if tall.joins_rows and stretch.outputs == 1 else axis
+        for line in range(0, len(windows), joined):
+            result = long_row.emit(partial(combined, line), self._combine, self.neutral)
+            for number, first in enumerate(range(0, len(firsts), width)):
+                count, at = min(width, len(firsts) - first), rows.output + line
+                cell: Position = {(down.axis,): at, (axis,): tile.output + first}
+                if tall.joins_rows:
+                    cell = {(down.axis, axis): at * stretch.outputs + first}
+                site = VectorSite({**plane, **self.on_sweeps(outputs), **cell}, lane_axis, count)
+                self._store(site, result(number), outputs, shares[line:].ravel()[first:][:count].copy)
+
     def _emit_channels(self, tile: RowTile, plane: Position, outputs: list[Index]) -> None:
         kernel, stretch, axis, dilation = self.kernel, tile.stretch, self.across.axis, self.across.window.dilation
-        windows = [range(a, a + n * dilation, dilation) for a, n in zip(stretch.firsts, stretch.counts, strict=True)]
+        windows = stretch.windows(dilation)
 
         def read(count: int, offset: Index, distance: int) -> SsaValue:
             cell = tile.cell + distance
@@ -213,8 +270,7 @@ class _PoolEmitter(_PoolLoops):
 
         for channel, count in kernel.tiles(self.channels, kernel.lanes, self.channel_span):
             source = {**plane, self.channel_axes: channel}
-            cells = sorted(set(itertools.chain(*windows)))
-            column = self._columns(offset_of(self.x, source), outputs, cells, partial(read, count))
+            column = self._columns(offset_of(self.x, source), outputs, stretch.cells(dilation), partial(read, count))
             # No load can move past a store, which would leave a core that runs in order waiting for each.
             totals = [lanes.fold_tree([column(cell) for cell in window], self._combine) for window in windows]
             for at, total in enumerate(totals):
@@ -243,34 +299,15 @@ class _PoolEmitter(_PoolLoops):
                 self._unrolled_rows(outputs)  # worked out here, they are not in the loops below
             if not self.tiling:
                 self._emit_untiled(plane, outputs)
-                continue
-            for tile in row_tiles(self.kernel, self.across, self.tiling, self.tile_span):
-                (self._emit_lanes if self.along_lanes else self._emit_channels)(tile, plane, outputs)
+            elif tall := self.tall:
+                span = (0, ceil_div(tall.down.outputs, tall.tiling.tile)) if self.sweeps else self.row_span
+                for rows in row_tiles(self.kernel, tall.down, tall.tiling, span):
+                    for tile in row_tiles(self.kernel, self.across, self.tiling, self.tile_span):
+                        self._emit_tall(tall, rows, tile, plane, outputs)
+            else:
+                for tile in row_tiles(self.kernel, self.across, self.tiling, self.tile_span):
+                    (self._emit_lanes if self.along_lanes else self._emit_channels)(tile, plane, outputs)
 
 
 def emit_pool(kernel: Kernel, plan: PoolPlan) -> None:
     _PoolEmitter(kernel, plan).emit()
-
-
-def emit_pool_indices(kernel: Kernel, plan: PoolIndicesPlan) -> None:
-    formula, x, op, walk = plan.formula, plan.x, plan.op, _PoolLoops(kernel, plan)
-    element = "i32" if upper_bound(x.extent(op.axes)) < 1 << 30 else "i64"
-
-    def flat(cells: Sequence[Index]) -> SsaValue:
-        index: Index = 0
-        for sweep, cell in zip(walk.sweeps, cells, strict=True):
-            index = index * sweep.length + cell
-        return kernel.integer(index).convert("trunc", element).splat(kernel.lanes)
-
-    for plane, outputs in walk.rows():
-        for channel, count in kernel.tiles(walk.channels, kernel.lanes, walk.channel_span):
-            position = {**plane, walk.channel_axes: channel}
-            firsts = [window_at(kernel, sweep, output)[0] for sweep, output in zip(walk.sweeps, outputs, strict=True)]
-            best = [kernel.floats(-math.inf), flat(firsts)]
-            for steps in window_cells(kernel, walk.sweeps, outputs, best):
-                cells = [cell for _, cell in steps]
-                value = kernel.get(x, walk.channel_site(position | walk.on_sweeps(cells), count))
-                wins = (value > best[0]) | value.is_nan()
-                best[:] = [wins.select(value, best[0]), wins.select(flat(cells), best[1])]
-            site = walk.channel_site(position | walk.on_sweeps(outputs), count)
-            store_result(kernel, formula, site, best[1].convert("sext", "i64"))

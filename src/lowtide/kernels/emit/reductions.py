@@ -31,8 +31,11 @@ class Reducer:
         self.kernel = kernel
         extreme = math.inf if element == "float" else np.iinfo(f"int{element[1:]}").max
         combines: dict[str, tuple[lanes.Combine, float]] = {
-            "max": (kernel.maximum, -extreme if element == "float" else -extreme - 1),
-            "min": (kernel.minimum, extreme),
+            "max": (
+                lambda total, value: kernel.maximum(value, total),
+                -extreme if element == "float" else -extreme - 1,
+            ),
+            "min": (lambda total, value: kernel.minimum(value, total), extreme),
             "prod": (operator.mul, 1),
             "sum": (operator.add, 0),
             "mean": (operator.add, 0),

@@ -12,7 +12,8 @@ from lowtide.kernels.emit.depthwise import emit_depthwise
 from lowtide.kernels.emit.kernel import Kernel
 from lowtide.kernels.emit.maps import emit_iota, emit_map, emit_pad
 from lowtide.kernels.emit.packed import PACKED_EMITTERS
-from lowtide.kernels.emit.pooling import emit_pool, emit_pool_indices
+from lowtide.kernels.emit.pool_indices import emit_pool_indices
+from lowtide.kernels.emit.pooling import emit_pool
 from lowtide.kernels.emit.products import emit_product
 from lowtide.kernels.emit.reductions import emit_arg_reduce, emit_reduce
 from lowtide.kernels.emit.rows import emit_normalize, emit_scatter, emit_softmax

@@ -88,11 +88,11 @@ class InstructionSet:
         return False
 
     def maximum(self, a: SsaValue, b: SsaValue) -> SsaValue:
-        """Of floats. NaN wins, here and in the next three."""
-        return a.is_nan().select(a, (a > b).select(a, b))
+        """Of floats. NaN wins, here and in the next three. `b` is not tested, so it suits a running result."""
+        return a.equals(a).select((a > b).select(a, b), a)
 
     def minimum(self, a: SsaValue, b: SsaValue) -> SsaValue:
-        return a.is_nan().select(a, (a < b).select(a, b))
+        return a.equals(a).select((a < b).select(a, b), a)
 
     def at_least(self, x: SsaValue, low: float) -> SsaValue:
         return (x < low).select(low, x)

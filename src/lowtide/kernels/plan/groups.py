@@ -135,8 +135,10 @@ def _poolable(context: Context, x: View, op: ops.Pool | ops.PoolIndices) -> View
     window = op.windows[axis]
     if window is None:
         return x
-    has_lanes = isinstance(op, ops.Pool) and x.is_contiguous_along(axis)
-    if has_lanes and pooling.pools_along_lanes(window, x.shape[axis], context.processor):
+    if isinstance(op, ops.PoolIndices):
+        if pooling.indices_tiling(x, op, context.processor):
+            return x
+    elif x.is_contiguous_along(axis) and pooling.pools_along_lanes(window, x.shape[axis], context.processor):
         return x
     others = [other for other in x.order if other not in op.axes]
     return context.with_innermost(x, others) if x.extent(others) != 1 else x

@@ -33,6 +33,14 @@ class Stretch:
     def outputs(self) -> int:
         return len(self.firsts)
 
+    def windows(self, dilation: int) -> list[range]:
+        """Each output's cells."""
+        return [range(a, a + n * dilation, dilation) for a, n in zip(self.firsts, self.counts, strict=True)]
+
+    def cells(self, dilation: int) -> list[int]:
+        """Those of all outputs, in order."""
+        return sorted(set().union(*self.windows(dilation)))
+
 
 def stretches(window: Window, length: int, tile: int, detail: np.ndarray) -> list[Stretch]:
     """Cut a row of outputs into tiles and group those that are alike, in their cells and in `detail`."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from lowtide.kernels.ssa.values import Code, Index, SsaValue
 
 Combine: TypeAlias = Callable[[SsaValue, SsaValue], SsaValue]
+Folded = TypeVar("Folded")
 
 
 def assemble(picks: Sequence[tuple[SsaValue, int] | None]) -> SsaValue:
@@ -56,7 +57,7 @@ def fold_lanes(vectors: Sequence[SsaValue], combine: Combine) -> SsaValue:
     return level[0]
 
 
-def fold_tree(values: Sequence[SsaValue], combine: Combine) -> SsaValue:
+def fold_tree(values: Sequence[Folded], combine: Callable[[Folded, Folded], Folded]) -> Folded:
     """Combine as a balanced tree, which keeps dependency chains short."""
     if len(values) == 1:
         return values[0]

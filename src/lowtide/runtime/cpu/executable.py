@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
+from numpy import empty, ndarray  # as attributes of their module, they take a call a tenth longer
 
 from lowtide.errors import InputError
 from lowtide.ir.types import DTYPES
@@ -99,16 +100,18 @@ class Executable:
         """Every line here counts: a small kernel takes less time than this function."""
         if len(inputs) != len(self.inputs):
             raise InputError(f"expected {len(self.inputs)} arrays, and got {len(inputs)}")
-        for index, (shape, dtype) in enumerate(self.inputs):
+        index = 0
+        for shape, dtype in self.inputs:
             x = inputs[index]
-            if not (type(x) is np.ndarray and x.shape == shape and x.dtype == dtype and x.flags.c_contiguous):
+            if not (type(x) is ndarray and x.shape == shape and x.dtype == dtype and x.flags.c_contiguous):
                 raise InputError(f"input {index} must be a C-contiguous array of {dtype.name}{list(shape)}")
+            index += 1  # noqa: SIM113
         if self._state_pairs and not all(x.flags.writeable for x in inputs[-self._state_pairs :]):
             raise InputError("the arrays of state must be writable")
         outputs = []
         try:
             for shape, dtype in self.outputs:
-                outputs.append(np.empty(shape, dtype))
+                outputs.append(empty(shape, dtype))
         except MemoryError as error:
             raise out_of_memory(f"an output of {dtype.name}{list(shape)}") from error
         try:
