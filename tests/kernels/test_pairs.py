@@ -76,7 +76,7 @@ def test_only_dense_and_finite_weights_are_paired():
     assert can_balance(weight)
     assert can_balance(np.ones((64, 64), np.float32))
     pruned = weight * (normal(64, 64, seed=1) < 2)
-    assert not can_balance(pruned) and can_balance(pruned, meets_steps=True)
+    assert not can_balance(pruned)
     for others in (np.eye(64), np.kron(np.eye(2), np.ones((32, 32))), np.tri(64), np.eye(64) + 1e-4, 0):
         assert not can_balance(weight * others)
     for place, value in (((5, 6), 1e6), ((5, 6), np.inf), ((5, 6), np.nan), ((5, slice(1, None)), 0)):

@@ -59,7 +59,8 @@ def emit_depthwise(kernel: Kernel, plan: DepthwisePlan) -> None:
 
     images, row_span, tiles, channels = map(kernel.span, ("images", "rows", "tiles", "channels"))
     for image in kernel.over(images):
-        for rows in output_rows(kernel, sweeps, row_span):
-            for tile in row_tiles(kernel, plan.across, plan.tiling, tiles):
-                for channel, count in kernel.tiles(static(x.shape[1]), lanes, channels):
+        for tile in row_tiles(kernel, plan.across, plan.tiling, tiles):
+            for channel, count in kernel.tiles(static(x.shape[1]), lanes, channels):
+                # Rows come last, so that the lines which their windows share are still in the nearest cache.
+                for rows in output_rows(kernel, sweeps, row_span):
                     emit_tile(tile, image, rows, channel, count)

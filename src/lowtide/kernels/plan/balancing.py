@@ -22,8 +22,8 @@ from lowtide.kernels.plan.packing import ALL_COLUMNS, Matrices, Packed, padded_v
 from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile, with_weights
 from lowtide.kernels.processor import Processor
 
-_VECTOR_CYCLES = 4.5  # to balance a vector of a row
-_ROW_CYCLES = 12
+_VECTOR_CYCLES = 9  # to balance a vector of a row, with no arithmetic to hide the wait for it
+_ROW_CYCLES = 30
 _LEAST_FACTOR = 2.0**-100
 _MOST_SPREAD = 16  # the mean square of a term's or a column's weights, when their mean size is one. It is 1.6 if normal
 _SMALL_WEIGHT = 1 / 64
@@ -88,18 +88,18 @@ def _normalize(sizes: np.ndarray, axis: int) -> np.ndarray:
     return means
 
 
-def can_balance(filters: np.ndarray, *, meets_steps: bool = False) -> bool:
+def can_balance(filters: np.ndarray) -> bool:
     """Whether weights, output channels first, are dense.
 
     Each output takes rounding errors in proportion to its whole row. With sparse weights, a large input would so spoil
-    outputs that have nothing to do with it. A few zeros do no harm if the input is quantized, and so has no outliers.
+    outputs that have nothing to do with it.
     """
     sizes = np.abs(filters.reshape(len(filters), -1), dtype=FLOAT32)
     with np.errstate(invalid="ignore", over="ignore"):
         live = [np.count_nonzero(_normalize(sizes, axis) > _LEAST_FACTOR) for axis in (-1, -2, -1)]
         spreads = (np.einsum(f"ct,ct->{axis}", sizes, sizes) / sizes.shape[1 - at] for at, axis in enumerate("ct"))
         is_even = all(spread.max() <= _MOST_SPREAD for spread in spreads)
-    limits = [(_SMALL_WEIGHT, _MOST_SMALL_WEIGHTS), *[(_ABSENT_WEIGHT, _MOST_ABSENT_WEIGHTS)] * (not meets_steps)]
+    limits = [(_SMALL_WEIGHT, _MOST_SMALL_WEIGHTS), (_ABSENT_WEIGHT, _MOST_ABSENT_WEIGHTS)]
     count = int(live[0] * live[1])
     return is_even and all(np.count_nonzero(sizes > size) >= (1 - share) * count > 0 for size, share in limits)
 

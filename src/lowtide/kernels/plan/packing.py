@@ -24,7 +24,7 @@ class Matrices:
 
     With `scales`, the values are int8 steps. With `has_gaps`, a negative zero stands where there is no weight at all.
     `panels` has each way in which the values are packed so far, for layers that share a weight. `filters` are the
-    layer's own weights, output channels first. With `meets_steps`, the layer's input is quantized.
+    layer's own weights, output channels first, where the values are those.
     """
 
     shape: tuple[int, int, int]
@@ -34,7 +34,6 @@ class Matrices:
     has_gaps: bool = False
     panels: dict[Hashable, View] = field(default_factory=dict)
     filters: np.ndarray | None = None
-    meets_steps: bool = False
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def _paired_plan(product: Product, processor: Processor, plain: Tile) -> Product
     is_packed = (microkernel, block) in right.panels  # for an earlier layer with the same weights
     if cycles > _WORTH_PAIRING * plain_cycles:
         return None
-    if not (is_packed or can_balance(right.filters, meets_steps=right.meets_steps)):
+    if not (is_packed or can_balance(right.filters)):
         return None
     packed, factors = pack_balanced(right, microkernel, block)
     chunk = tile.rows

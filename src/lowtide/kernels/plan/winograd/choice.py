@@ -13,7 +13,7 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.plan.balancing import product_cycles
-from lowtide.kernels.plan.tiles import ProductShape, with_weights
+from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
 from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, SUM_BITS, ExactTransform, is_exact
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
@@ -64,11 +64,12 @@ def can_transform(microkernel: Microkernel) -> bool:
 def _product_cycles(
     processor: Processor, microkernel: Microkernel, rows: int, columns: int, terms: int, width: int
 ) -> float:
+    """Of one position. Its few rows wait for their weights, and so would gain nothing from pairs."""
     if rows < microkernel.heights[0]:
         return math.inf
-    return product_cycles(
-        processor, microkernel, ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
-    )
+    steps, model = ceil_div(terms, microkernel.depth), processor.model
+    tile = choose_tile(model, microkernel, ProductShape(rows, columns, steps, width))
+    return with_weights(model, tile.cycles, steps * microkernel.depth * columns * microkernel.right.itemsize)
 
 
 def _tilings(windows: tuple[Sliding, Sliding], microkernel: Microkernel, spare_bits: int) -> list[Tiling]:
@@ -120,7 +121,12 @@ def _cycles(processor: Processor, microkernel: Microkernel, shape: Shape, channe
 
 def _direct_cycles(processor: Processor, microkernel: Microkernel, shape: tuple[int, ...], terms: int) -> float:
     images, columns, height, width = shape
-    return _product_cycles(processor, microkernel, images * height * width, columns, terms, width)
+    rows = images * height * width
+    if rows < microkernel.heights[0]:
+        return math.inf
+    return product_cycles(
+        processor, microkernel, ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
+    )
 
 
 @cache

@@ -91,7 +91,7 @@ def _product_stage(
         microkernel,
         left,
         [Run(shape[1], 1)],
-        Matrices(shape, filters, filters=weight, meets_steps=bool(planes.x.quant)),
+        Matrices(shape, filters),
         (0, 1, 2),
         4,
         batch_axes=(3,),
