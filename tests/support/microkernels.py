@@ -66,6 +66,7 @@ def prefer(microkernel, monkeypatch):
     """Make layers take it wherever it is legal, and directly."""
     monkeypatch.setattr(layers, "choose_tiling", lambda *_: None)
     monkeypatch.setattr(products, "_WORTH_PAIRING", math.inf if isinstance(microkernel, PairedMicrokernel) else 0)
+    monkeypatch.setattr(products, "_WORTH_SKIPPING", 0)
     cycles = arithmetic._cycles
 
     def biased(layer, candidate, processor):

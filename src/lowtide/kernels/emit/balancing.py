@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from lowtide.ir.dims import static
 from lowtide.kernels.emit.kernel import Kernel
+from lowtide.kernels.emit.walks import run_starts
 from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.plan.balancing import Balancing
 from lowtide.kernels.plan.walks import Run
@@ -17,16 +18,6 @@ _MANTISSA_BITS = 23
 _BIAS = 127
 _MAGNITUDE = (1 << 31) - 1
 _SAFE_POWER = 2.0**100  # a row's mean square, or its inverse, up to which no square has left float32's range
-
-
-def _runs(kernel: Kernel, depth: Sequence[Run], state: list[SsaValue]) -> Iterator[tuple[Index, Index]]:
-    """Loops over the runs of consecutive terms: where each starts in a row of the source, and its number."""
-    if len(depth) == 1:
-        yield 0, 0
-        return
-    for origin, number in _runs(kernel, depth[:-1], state):
-        for index in kernel.loop(0, depth[-2].length, 1, state):
-            yield origin + index * depth[-2].stride, number * depth[-2].length + index
 
 
 class Balancer:
@@ -60,7 +51,7 @@ class Balancer:
         """Copy the terms times their factors. A lane for each row has its sum of squares, zero only if it is zeros."""
         kernel, factors, length, count = self.kernel, self.plan.factors, static(self.depth[-1].length), len(rows)
         state = [kernel.floats(0)] * count + [kernel.constant(0, "i32", kernel.lanes)] * count
-        for origin, number in _runs(kernel, self.depth, state):
+        for origin, number in run_starts(kernel, self.depth, state):
             for start, used in kernel.tiles(length, kernel.lanes, state=state):
                 term = number * length + start
                 factor = kernel.read_vector(factors, batch * factors.strides[0] + term)

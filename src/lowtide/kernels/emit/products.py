@@ -13,12 +13,14 @@ from lowtide.ir.ops import Order
 from lowtide.kernels.emit.balancing import Balancer
 from lowtide.kernels.emit.formulas import rows_together, store_results, store_sums
 from lowtide.kernels.emit.kernel import Kernel, VectorSite, offset_of
+from lowtide.kernels.emit.skipping import SkippingSums
 from lowtide.kernels.machine.microkernel import Microkernel, Sums
 from lowtide.kernels.machine.model import CACHE_LINE
 from lowtide.kernels.machine.pairs import PairedMicrokernel
 from lowtide.kernels.place.views import merge_axes
 from lowtide.kernels.plan.packing import Matrices
-from lowtide.kernels.plan.products import ProductPlan
+from lowtide.kernels.plan.products import ProductPlan, is_resident
+from lowtide.kernels.plan.skipping import Skipping
 from lowtide.kernels.ssa.lanes import fold_tree
 from lowtide.kernels.ssa.values import Index, Offset, SsaValue
 
@@ -44,7 +46,7 @@ class _Driver:
         self.rows, self.columns, self.steps, self.width, self.row_bytes, _ = plan.shape
         self.loops, self.packed = plan.loops, plan.packed
         self.tile, self.block, self.chunk = plan.tile, plan.block, plan.chunk
-        self.is_ragged, self.heights = plan.is_ragged, plan.heights
+        self.is_ragged, self.heights, self.skipping = plan.is_ragged, plan.heights, plan.skipping
         # The innermost loop prefetches the next tile's rows, if a line a step is enough for that.
         pace = ceil_div(usual(self.row_bytes) * self.tile.rows, usual(self.loops[-1].length))
         prefetches = self.microkernel.prefetches_rows and pace <= CACHE_LINE and upper_bound(self.rows) > self.tile.rows
@@ -82,6 +84,9 @@ class _Driver:
             for chunk, end in row_chunks(kernel, self.chunk):
                 base = self._balance(self.balancer, batch, chunk, end, rows) if self.balancer else 0
                 for column, count in kernel.vector_tiles(self.columns, self.block, columns):
+                    if self.skipping:
+                        self._emit_skipping(self.skipping, batch, (chunk, end), column, count)
+                        continue
                     for row, height in self._row_tiles(chunk, end, rows):
                         # The last tile steps back over finished rows rather than have code of its own.
                         first = kernel.smaller(row, rows[1] - height) if self.is_ragged else row
@@ -128,25 +133,44 @@ class _Driver:
 
         return taps_before(window.pad[0], high), kernel.smaller(taps_before(window.pad[0] + length, low), window.size)
 
+    def _slot(self, batch: Index, column: Index) -> Index:
+        """A column's place among the packed ones."""
+        return batch * self.packed.padded_columns + column if self.packed else 0
+
+    def _site(
+        self, batch: Index, first: Index, column: Index, counts: list[Index], row: Index, vector: int
+    ) -> VectorSite:
+        axis, group = self.product.column_axis, 0 if self.product.batch_axes else batch
+        at = {(axis,): group * self.columns + column + vector * self.kernel.lanes}
+        return VectorSite(self._batch_position(batch) | self._row_position(first, row) | at, axis, counts[vector])
+
+    def _initial(self, slot: Index, vectors: int) -> list[SsaValue]:
+        kernel = self.kernel
+        if start := self.packed and self.packed.initial:
+            return [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(vectors)]
+        return [kernel.constant(0, self.microkernel.sum_element, kernel.lanes)] * vectors
+
+    def _emit_skipping(
+        self, plan: Skipping, batch: Index, rows: tuple[Index, Index], column: Index, count: Index
+    ) -> None:
+        kernel, slot, counts = self.kernel, self._slot(batch, column), self.kernel.vector_lengths(count)
+        summing = SkippingSums(kernel, plan, rows, len(counts), partial(self._source, batch, row=0))
+        for row, sums in summing.finished(self.loops, self._panel(slot), self._initial(slot, len(counts))):
+            sites = [self._site(batch, row, column, counts, 0, vector) for vector in range(len(counts))]
+            store_sums(kernel, self.product.formula, sites, sums, run=len(counts))
+
     def _emit_tile(
         self, batch: Index, first: Index, height: int, turn: Index, column: Index, count: Index, base: Index
     ) -> None:
         """`height` rows from `first`, in `count` columns from `column`. It is tile number `turn` of its chunk."""
         kernel, product = self.kernel, self.product
         counts = kernel.vector_lengths(count)
-        shared, group, balancer = self._batch_position(batch), 0 if product.batch_axes else batch, self.balancer
-        slot = batch * self.packed.padded_columns + column if self.packed else 0
-
-        def site(row: Index, vector: int) -> VectorSite:
-            at = {(product.column_axis,): group * self.columns + column + vector * kernel.lanes}
-            return VectorSite(shared | self._row_position(first, row) | at, product.column_axis, counts[vector])
-
+        slot, balancer = self._slot(batch, column), self.balancer
+        site = partial(self._site, batch, first, column, counts)
         bounds = [self._live_taps(depth, first, height) for depth in range(len(self.loops) - 1)]
         rows = [balancer.row(first - base + at) if balancer else self._source(batch, first, at) for at in range(height)]
         last = self._source(batch, first, height - 1 + (self.chunk - height if balancer else 0))
-        initial = [kernel.constant(0, self.microkernel.sum_element, kernel.lanes)] * len(counts)
-        if start := self.packed and self.packed.initial:
-            initial = [kernel.read_vector(start, slot + at * kernel.lanes) for at in range(len(counts))]
+        initial = self._initial(slot, len(counts))
         sums = partial(self._sum, rows, last, bounds, batch, column, slot, turn, counts, initial)
         totals = sums(self.microkernel)
         if isinstance(product.right, Matrices) and product.right.has_gaps:
@@ -180,7 +204,8 @@ class _Driver:
             for index, total in enumerate(totals):
                 kernel.store(kernel.address(spill, index, size), total)
         else:
-            spill, element, lacks_initial = totals, self.microkernel.sum_element, bool(start)
+            spill, element = totals, self.microkernel.sum_element
+            lacks_initial = bool(self.packed and self.packed.initial)
         for line, lines in kernel.tiles(height, together):
             places = [kernel.address(spill, line * width + at, size) for at in range(lines * width)]
             vectors = [kernel.load(place, element, kernel.lanes) for place in places]
@@ -254,8 +279,8 @@ class _Driver:
         tiles = min(ceil_div(min(self.chunk, upper_bound(self.rows)), self.tile.rows), _FETCHING_TILES)
         if not isinstance(self.rows, int):  # a call may have only a tile or two
             tiles = min(tiles, 2) if height == self.tile.rows else 1
-        is_resident = self.right.nbytes <= 2 * self.kernel.processor.model.resident_bytes
-        if not self.packed or is_resident or static(step_bytes) < CACHE_LINE or height == 1:
+        stays = is_resident(self.right, self.kernel.processor.model)
+        if not self.packed or stays or static(step_bytes) < CACHE_LINE or height == 1:
             return panel, 0
         needed = static(step_bytes)
         pace = align(ceil_div(needed, tiles), _PACE_BYTES)

@@ -8,9 +8,9 @@ from lowtide.ir.dims import static
 from lowtide.ir.ops import Order
 from lowtide.kernels.emit.kernel import Kernel, Position, VectorSite
 from lowtide.kernels.place.views import View
-from lowtide.kernels.plan.walks import Loop, Walk, plan_walk
+from lowtide.kernels.plan.walks import Loop, Run, Walk, plan_walk
 from lowtide.kernels.ssa import lanes
-from lowtide.kernels.ssa.values import Index
+from lowtide.kernels.ssa.values import Index, SsaValue
 
 
 def _span(kernel: Kernel, loop: Loop) -> tuple[Index, Index] | None:
@@ -84,3 +84,13 @@ def _interleaved(position: Position, row_axes: Order, rows: int, inner: Loop, wi
             inner.axes[-1]: [cell % length - column for cell in cells],
         }
         yield VectorSite({**_shifted(position, row_axes, row), inner.axes: column}, None, len(cells), distances)
+
+
+def run_starts(kernel: Kernel, depth: Sequence[Run], state: list[SsaValue]) -> Iterator[tuple[Index, Index]]:
+    """Loops over the runs of consecutive terms: where each starts in a product's row, and its number."""
+    if len(depth) == 1:
+        yield 0, 0
+        return
+    for origin, number in run_starts(kernel, depth[:-1], state):
+        for index in kernel.loop(0, depth[-2].length, 1, state):
+            yield origin + index * depth[-2].stride, number * depth[-2].length + index

@@ -15,6 +15,7 @@ class MachineModel:
     nearest_cache: int = 32 << 10
     private_cache: int = 512 << 10  # what a core can count on having to itself
     shared_cache: int = 20 << 20
+    skipping_bytes: int = 0  # of weights in a block of a product that skips zeros, where that was measured to gain
     # Lines in each set of the nearest cache.
     nearest_ways: int = 8
 

@@ -144,8 +144,10 @@ class X86(InstructionSet):
     def model(self, cpu: str) -> MachineModel:
         # With narrower vectors, a tile of four rows wants its weights no faster than they come.
         model = MachineModel(private_cache=1 << 20) if self._has_avx512 else MachineModel(short_tile_rows=4)
+        if cpu != "znver5":
+            return model
         # Alone, a Zen 5 core reads 10 bytes of memory a cycle. Others take their share of that.
-        return replace(model, prefetched_rate=6, pairs_products=True) if cpu == "znver5" else model
+        return replace(model, prefetched_rate=6, pairs_products=True, skipping_bytes=(36 << 10) * self._has_avx512)
 
     @cached_property
     def float_microkernel(self) -> Microkernel:

@@ -26,6 +26,7 @@ from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.maps import pad_stage
 from lowtide.kernels.plan.packing import Matrices
 from lowtide.kernels.plan.products import Product, Taps, product_stage
+from lowtide.kernels.plan.skipping import is_rectified
 from lowtide.kernels.plan.stage import Access, Reach, in_step
 from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
@@ -102,7 +103,8 @@ def plan_linear(context: Context, group: Group, node: Node) -> None:
         _rows_of(x, formula.output.shape),
         [Run(x.shape[last], x.strides[last] if microkernel.left == FLOAT32 else 1)],
     )
-    product = Product(formula, microkernel, left, depth, right, order[:-1], last)
+    rectified = is_rectified(node.inputs[0])
+    product = Product(formula, microkernel, left, depth, right, order[:-1], last, is_rectified=rectified)
     _add_product(context, "linear", product, Access(x, in_step(range(last))))
 
 
@@ -242,6 +244,7 @@ def _plan_direct(
         groups=groups,
         group_stride=patch.shape[1] * x.strides[1],
         taps=taps,
+        is_rectified=is_rectified(node.inputs[0]),
     )
     reaches = [Reach(axis, axis, window.span, window.stride) for axis, window in enumerate(windows, 2)]
     name = f"conv {'x'.join(str(window.size) for window in windows)}"

@@ -7,14 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from lowtide.ir import Sliding
 from lowtide.ir.dims import Dim, Symbolic, lower_bound, static, upper_bound, usual
 from lowtide.ir.dims import product as multiplied
 from lowtide.ir.memory import ceil_div
 from lowtide.ir.ops import Order
+from lowtide.ir.types import FLOAT32
+from lowtide.kernels.abi import Region
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
-from lowtide.kernels.place.views import View, merge_axes
+from lowtide.kernels.place.views import View, dense, merge_axes
 from lowtide.kernels.plan.balancing import (
     Balancing,
     balancing_cycles,
@@ -25,6 +29,7 @@ from lowtide.kernels.plan.balancing import (
 )
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.packing import Matrices, Packed, pack_matrices
+from lowtide.kernels.plan.skipping import MOST_ROWS, Skipping, skipping_tile
 from lowtide.kernels.plan.stage import Access, Stage, WorkAxis
 from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile, with_weights
 from lowtide.kernels.plan.walks import Run
@@ -33,7 +38,8 @@ from lowtide.kernels.processor import Processor
 _LEAST_CHUNK_TILES = 4
 _FEW_ROWS = 8
 _DYNAMIC_TILE_ROWS = 6  # lower tiles are charged as short, since a call of few rows reads all the weights for each
-_WORTH_PAIRING = 0.95  # of the time that a product takes without
+_WORTH_PAIRING, _WORTH_SKIPPING = 0.95, 0.95  # of the time that a product takes without
+_LEAST_SKIPPING_ROWS = 16
 # A tile is chosen as if dynamic sizes were these: rows that every height divides, in lines that none does. Columns
 # are taken to be few, since those that remain go one vector at a time.
 _ANY_ROWS = 720_720
@@ -56,7 +62,7 @@ class Product:
     `left` has the output's shape and points at each row's first term; `depth` walks on from there. Without
     `batch_axes`, the `groups` batches lie side by side on the column axis, `group_stride` apart in `left`.
     A `right` that is not constant has its batch axes first and contiguous columns. `taps` describes the loops of
-    `depth` in which a tile may skip what is all padding.
+    `depth` in which a tile may skip what is all padding. Where `left` `is_rectified`, about half of it is zeros.
     """
 
     formula: Formula
@@ -70,6 +76,7 @@ class Product:
     groups: int = 1
     group_stride: Dim = 0
     taps: Mapping[int, Taps] = field(default_factory=dict)
+    is_rectified: bool = False
 
     @property
     def batches(self) -> Dim:
@@ -109,6 +116,7 @@ class ProductPlan:
     packed: Packed | None
     balancing: Balancing | None = None
     waits_for_weights: bool = False
+    skipping: Skipping | None = None
 
     @property
     def block(self) -> int:
@@ -154,6 +162,11 @@ def _choose_tile(product: Product, shape: Extents, choose: Callable[[ProductShap
     return tile._replace(cycles=tile.cycles * (usual(shape.rows) / rows) * (usual(shape.columns) / columns))
 
 
+def is_resident(right: View, model: MachineModel) -> bool:
+    """Whether weights are too few to be worth prefetching."""
+    return right.nbytes <= 2 * model.resident_bytes
+
+
 def _waits_for_weights(shape: Extents, tile: Tile, right: View, model: MachineModel) -> bool:
     return lower_bound(shape.rows) < tile.rows and right.nbytes > model.private_cache
 
@@ -188,6 +201,28 @@ def _paired_plan(product: Product, processor: Processor, plain: Tile) -> Product
     return ProductPlan(product, microkernel, shape, loops, tile, chunk, packed.panels, packed, balancing, waits)
 
 
+def _skipping_plan(product: Product, processor: Processor, plain: Tile) -> ProductPlan | None:
+    """None unless it is legal, and worth it. A zero times a weight that is not finite could not be skipped."""
+    microkernel, right, model, lanes = product.microkernel, product.right, processor.model, processor.isa.lanes
+    if not (model.skipping_bytes and product.is_rectified and microkernel.right == FLOAT32):
+        return None
+    if not isinstance(right, Matrices) or right.filters is None or right.has_gaps or product.depth[-1].stride != 1:
+        return None
+    _, depth, columns = right.shape
+    shape, run = _shape(product, depth), static(product.depth[-1].length)
+    if usual(shape.rows) < _LEAST_SKIPPING_ROWS:
+        return None
+    tile, terms = skipping_tile(model, ProductShape(usual(shape.rows), columns, depth, 1), run, lanes)
+    if tile.cycles > _WORTH_SKIPPING * plain.cycles or not np.isfinite(right.filters).all():
+        return None
+    block = tile.vectors * lanes
+    packed = pack_matrices(right, microkernel, run, block, None, product.formula.folding)
+    chunk = min(max(model.private_cache // 3 // (4 * depth), MOST_ROWS // 2), MOST_ROWS)
+    sums, panels = dense((chunk * block,), FLOAT32, region=Region.THREAD), packed.panels
+    skipping = Skipping(terms, sums, prefetches=not is_resident(panels, model))
+    return ProductPlan(product, microkernel, shape, product.depth, tile, chunk, panels, packed, skipping=skipping)
+
+
 def _plan(product: Product, processor: Processor) -> ProductPlan:
     formula, microkernel, left, model = product.formula, product.microkernel, product.left, processor.model
     *outer, inner = product.depth
@@ -196,8 +231,8 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
     if isinstance(shape.rows, Symbolic):
         model = replace(model, short_tile_rows=max(model.short_tile_rows, _DYNAMIC_TILE_ROWS))
     tile = _choose_tile(product, shape, partial(choose_tile, model, microkernel))
-    if paired := _paired_plan(product, processor, tile):
-        return paired
+    if quicker := _skipping_plan(product, processor, tile) or _paired_plan(product, processor, tile):
+        return quicker
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):
@@ -241,12 +276,14 @@ def product_stage(name: str, product: Product, source: Access, processor: Proces
     reads = [replace(source, charged=product.left.nbytes), *map(Access, rights), *formula.accesses]
     if plan.balancing:
         reads.append(Access(plan.balancing.rows, charged=0))
+    if plan.skipping:
+        reads.append(Access(plan.skipping.sums, charged=0))
     # Threads that share rows each read all the weights, and threads that share columns each read all the rows.
     batches, run_steps = usual(product.batches), ceil_div(usual(product.depth[-1].length), product.microkernel.depth)
     by_columns = plan.right.nbytes // batches > usual(plan.shape.rows) * run_steps * 4
     has_bands = plan.packed is not None and len(axes) > 1 and axes[0] == 0
     return Stage(
-        f"{name} {plan.tile.rows}x{plan.block}",
+        f"{name} {'skipping ' * bool(plan.skipping)}{plan.tile.rows}x{plan.block}",
         plan,
         formula.output,
         _work(plan),

@@ -65,8 +65,8 @@ def emit_live(kernel: Kernel, plan: LivePlan) -> None:
             offset = (row * across.size + position) * output.strides[3] + column
             places = [kernel.pointer(output, offset + tile * output.strides[2]) for tile in group]
             earlier = [is_first.select(0, kernel.load(it, "float", kernel.lanes)) for it in places]
-            for place, total, before in zip(places, totals[position * tiles :], earlier, strict=False):
-                kernel.store(place, total.fma(scale * across.scales()[position], before))
+            for target, total, before in zip(places, totals[position * tiles :], earlier, strict=False):
+                kernel.store(target, total.fma(scale * across.scales()[position], before))
 
     for column in kernel.over(kernel.span("columns"), kernel.lanes):
         for first in kernel.loop(0, total_tiles, tiles):
