@@ -56,6 +56,22 @@ def test_from_a_folder_to_a_verified_file(command, tmp_path, model, flags):
     assert "is empty" in command("run", file, "photos", "--labels", tmp_path / "classes.txt").text
 
 
+class ColumnsFirst(nn.Module):
+    """As a reader of text gives its steps."""
+
+    def forward(self, x):
+        return x.mean(2).permute(2, 0, 1)
+
+
+def test_each_image_gets_its_own_part_where_the_batch_comes_second(command, tmp_path):
+    results = []
+    for batch in (1, 5):
+        lowtide.compile(ColumnsFirst(), (torch.zeros(batch, 3, 6, 8),)).save(tmp_path / "model.pte")
+        assert command("run", tmp_path / "model.pte", "photos", *SCALING, "-o", tmp_path / "y.npy").status == 0
+        results.append(np.load(tmp_path / "y.npy"))
+    np.testing.assert_allclose(*results, atol=1e-6, strict=True)
+
+
 def test_names_that_the_locale_cannot_print_are_escaped(folder, tmp_path):
     lowtide.compile(colour_classifier(), preprocessing=lowtide.Preprocessing(0, 1)).save(tmp_path / "model.pte")
     shutil.copy(folder / "photos/red/0.png", tmp_path / "café.png")

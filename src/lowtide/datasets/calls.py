@@ -22,8 +22,15 @@ class Call(NamedTuple):
     batch: int = 1  # if more than 1, each sample is one of this many rows. Any further rows only fill the batch.
 
     def part(self, output: np.ndarray, row: int) -> np.ndarray:
-        """One sample's share of an output: its row, or the whole if the output has no batch axis."""
-        return output[row : row + 1] if self.batch > 1 and output.shape[:1] == (self.batch,) else output
+        """One sample's share of an output, or the whole if the output has no batch axis.
+
+        That axis comes first, or second where time steps or layers come first, as they do from an LSTM.
+        """
+        if self.batch > 1 and output.shape[:1] == (self.batch,):
+            return output[row : row + 1]
+        if self.batch > 1 and output.ndim > 2 and output.shape[1] == self.batch:
+            return output[:, row : row + 1]
+        return output
 
     def __str__(self) -> str:
         return self.samples[0].name + (f" to {self.samples[-1].name}" if len(self.samples) > 1 else "")
