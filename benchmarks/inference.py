@@ -32,6 +32,7 @@ _BFLOAT16_MARGIN = 2  # over the error of PyTorch, when it rounds every product'
 NETWORK_SUITES = {
     "networks": workloads.TUNED,
     "unseen": workloads.UNSEEN,
+    "trained": workloads.TRAINED,
     "others": workloads.OTHERS,
     "beyond": workloads.BEYOND_CONVOLUTIONS,
 }
@@ -100,7 +101,7 @@ def _peers(workload: workloads.Workload, names: list[str], precision: str, threa
 
 def main(
     names: Annotated[
-        list[str] | None, typer.Argument(help="pools, random-pools, networks, unseen, others, beyond, or a network")
+        list[str] | None, typer.Argument(help=f"pools, random-pools, {', '.join(NETWORK_SUITES)}, or a network")
     ] = None,
     precision: Literal["float", "bfloat16", "int8", "a16w8"] = "float",
     without: Annotated[list[str] | None, typer.Option(help="A peer to leave out. Repeatable.")] = None,

@@ -30,6 +30,10 @@ UNSEEN = (
     "timm:dla34", "timm:efficientnet_lite0", "timm:ese_vovnet19b_dw", "timm:lcnet_100", "timm:mobilenetv4_conv_small",
     "timm:resnet26d", "timm:levit_128s", "timm:pit_ti_224", "timm:pvt_v2_b0", "timm:vit_small_patch32_224",
 )  # fmt: skip
+TRAINED = (
+    "timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k", "timm:mobilenetv2_100.ra_in1k", "timm:regnety_002.pycls_in1k",
+    "timm:mobilenetv4_conv_small.e2400_r224_in1k",
+)  # fmt: skip
 BEYOND_CONVOLUTIONS = (
     "convnext_tiny", "swin_t", "maxvit_t", *networks.PRETRAINED, *networks.VIDEO, *networks.SEGMENTATION, "audio",
 )  # fmt: skip
@@ -62,9 +66,22 @@ class Workload:
         return re.sub(r"\W+", "_", self.name)
 
 
+def _trained(name: str, batch: int, size: int | None) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """On a photograph, since a product that skips zeros takes as long as its data makes it."""
+    import skimage.data
+    import timm
+    from PIL import Image
+
+    model = timm.create_model(name.removeprefix("timm:"), pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config({"img_size": size}, model=model))
+    return model, (transform(Image.fromarray(skimage.data.chelsea())).repeat(batch, 1, 1, 1),)
+
+
 def network(name: str, batch: int = 1, size: int | None = None) -> Workload:
+    """A timm name with a tag, as in `timm:resnet50.a1_in1k`, has those weights."""
+    make = _trained if name.startswith("timm:") and "." in name else networks.network
     details = [f"batch {batch}"] * (batch > 1) + [f"size {size}"] * bool(size)
-    return Workload(", ".join([name, *details]), partial(networks.network, name, batch, size))
+    return Workload(", ".join([name, *details]), partial(make, name, batch, size))
 
 
 class Mean(nn.Module):
