@@ -15,6 +15,7 @@ from lowtide.passes.control import without_scans
 from lowtide.passes.layout import apply_layout
 from lowtide.passes.lower import Check, Refusal, Rewrite, lower
 from lowtide.passes.partition import Partition, partition, with_own_outputs
+from lowtide.passes.simplify import merge_parallel_convolutions, move_slices_early
 from lowtide.report.wording import merged
 from lowtide.targets import TARGETS, portable
 from lowtide.targets.base import Target
@@ -73,8 +74,9 @@ def _check_flow(check: Check, is_host: bool, node: Node) -> Refusal | None:
 
 
 def _place(graph: Graph, target: Target, check: Check, rewrites: bool) -> Placement:
-    if target.prepare:
-        graph = target.prepare(graph)
+    # Two simplifications wait until now: calibration must see every row, and weights must have their final precision.
+    graph = move_slices_early(graph, lambda node: check(node) is None)
+    graph = merge_parallel_convolutions(target.prepare(graph) if target.prepare else graph)
     rules = target.rules if rewrites or not target.emit else ()
     lower_by = partial(lower, with_own_outputs(graph), lambda n: None if target.leaves_to_host(n) else check(n))
     lowered = lower_by(rules)

@@ -13,6 +13,7 @@ from lowtide.kernels.plan.stage import Access, Stage, WorkAxis, in_step
 
 QUERY_VECTORS = 2  # across the widest tile
 
+_MASK_ORDER = (BATCHES, HEADS, TERMS, ROWS)
 _TALLEST = 8
 _SCORE_INSTRUCTIONS = 20  # for a vector of scores, beyond its products
 _LONE_QUERY_FACTOR = 2  # a query on its own has to add up lanes, and uses each key once
@@ -46,7 +47,7 @@ def plan_attention(context: Context, node: Node) -> None:
     assert isinstance(node.op, Attention)
     isa, model = context.processor.isa, context.processor.model
     queries, keys, values = (_operand(context, x, context.view(x), TERMS) for x in node.inputs[:3])
-    masks = [_operand(context, x, context.view(x).unstretched(), ROWS) for x in node.inputs[3:]]
+    masks = [_operand(context, x, context.view(x, _MASK_ORDER).unstretched(), ROWS) for x in node.inputs[3:]]
     stretched = [it.broadcast((*node.shape[:TERMS], it.shape[TERMS])) for it in masks]
     mask, ends = (*stretched, None, None)[:2]
     output = context.allocate(node, (BATCHES, ROWS, HEADS, TERMS))  # the next layer wants each row's heads together

@@ -7,10 +7,12 @@ from functools import partial
 
 from lowtide.ir import Graph, Node, ops
 from lowtide.ir.rewrite import Rewriter, Rule
-from lowtide.passes.simplify import arithmetic, indices, layers, movement, windows
+from lowtide.passes.simplify import arithmetic, indices, layers, movement, slices, windows
 from lowtide.passes.simplify.movement import nest_concats
+from lowtide.passes.simplify.parallel import merge_parallel_convolutions
+from lowtide.passes.simplify.slices import move_slices_early
 
-__all__ = ["nest_concats", "simplify"]
+__all__ = ["merge_parallel_convolutions", "move_slices_early", "nest_concats", "simplify"]
 
 # Rounding to integers is part of a quantized node's meaning, and only these rules leave it as it is.
 _KEEP_ROUNDING = (windows.plain_pool, windows.plain_indices)
@@ -38,7 +40,7 @@ def simplify(graph: Graph) -> Graph:
         ops.Reduce: [partial(layers.average_first, shared)],
         ops.Reshape: [movement.merge_reshapes],
         ops.Transpose: [movement.merge_transposes],
-        ops.Slice: [movement.merge_slices, movement.slice_concat, partial(layers.slice_first, shared)],
+        ops.Slice: [movement.merge_slices, movement.slice_concat, partial(slices.slice_first, shared)],
     }
     return rewriter.run([partial(_by_operator, table), partial(_reuse, {})])
 

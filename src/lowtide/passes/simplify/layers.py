@@ -14,7 +14,7 @@ from lowtide.passes.simplify import conditioning
 IsShared = Callable[[Node], bool]
 
 
-class _Affine(NamedTuple):
+class Affine(NamedTuple):
     """`source * values` or `source + values`, with one value for each channel."""
 
     source: Node
@@ -26,7 +26,7 @@ def _channel_axis(layer: Node) -> int:
     return layer.op.channel_axis if isinstance(layer.op, ops.Conv) else layer.rank - 1
 
 
-def _has_float_constants(layer: Node) -> bool:
+def has_float_constants(layer: Node) -> bool:
     is_layer = isinstance(layer.op, ops.Conv | ops.Linear) and not layer.quant
     are_constants = all(source.is_constant and not source.quant for source in layer.inputs[1:])
     return is_layer and are_constants and layer.inputs[1].type.size != 0
@@ -44,7 +44,7 @@ def _wide(constant: Node) -> np.ndarray:
     return constant.data.astype(FLOAT64 if constant.dtype == FLOAT64 else FLOAT32, copy=False)
 
 
-def _affine(node: Node, axis: int) -> _Affine | None:
+def affine_of(node: Node, axis: int) -> Affine | None:
     pair = _variable_and_constant(node)
     if pair is None or pair[1].shape[axis] != pair[1].type.size:
         return None
@@ -52,10 +52,10 @@ def _affine(node: Node, axis: int) -> _Affine | None:
     values, function = _wide(pair[1]).reshape(-1), node.op.function
     values = -values if function == "sub" else 1 / values if function == "div" else values
     values = np.broadcast_to(values, node.type.max_sizes[axis])
-    return _Affine(pair[0], values, function in ("mul", "div")) if np.isfinite(values).all() else None
+    return Affine(pair[0], values, function in ("mul", "div")) if np.isfinite(values).all() else None
 
 
-def _rebuilt(layer: Node, x: Node, scaled: np.ndarray | None, bias: np.ndarray | None) -> Node | None:
+def rebuilt(layer: Node, x: Node, scaled: np.ndarray | None, bias: np.ndarray | None) -> Node | None:
     """The layer with a new weight, a new bias or both, unless they leave the range of its dtype."""
     _, weight, *rest = layer.inputs
     if scaled is not None:
@@ -73,18 +73,18 @@ def _rebuilt(layer: Node, x: Node, scaled: np.ndarray | None, bias: np.ndarray |
 def fold_affine_after(is_shared: IsShared, node: Node) -> Node | None:
     """A scale or a shift of each output channel, such as batch norm's, goes into the weight and the bias."""
     pair = _variable_and_constant(node)
-    if pair is None or not _has_float_constants(layer := pair[0]) or is_shared(layer):
+    if pair is None or not has_float_constants(layer := pair[0]) or is_shared(layer):
         return None
     x, weight, *rest = layer.inputs
-    affine = _affine(node, _channel_axis(layer))
+    affine = affine_of(node, _channel_axis(layer))
     if affine is None or (affine.scales and is_shared(weight)) or conditioning.cancels_exactly(weight.data):
         return None
     if affine.scales:
         scaled = _wide(weight) * ops.along(affine.values, 0, weight.rank)
-        return _rebuilt(layer, x, scaled, _wide(rest[0]) * affine.values if rest else None)
+        return rebuilt(layer, x, scaled, _wide(rest[0]) * affine.values if rest else None)
     before = _wide(rest[0]) if rest else 0.0
     bias = affine.values + before
-    return None if conditioning.swamps_products(bias, before, weight.data) else _rebuilt(layer, x, None, bias)
+    return None if conditioning.swamps_products(bias, before, weight.data) else rebuilt(layer, x, None, bias)
 
 
 @np.errstate(all="ignore")
@@ -92,9 +92,9 @@ def fold_affine_before(is_shared: IsShared, layer: Node) -> Node | None:
     """So does one of each input channel. A shift cannot pass zero padding, which would have to be shifted too."""
     x, weight, *rest = layer.inputs
     conv = layer.op if isinstance(layer.op, ops.Conv) else ops.Conv(())
-    if not _has_float_constants(layer) or is_shared(x) or is_shared(weight) or conv.channels_last:
+    if not has_float_constants(layer) or is_shared(x) or is_shared(weight) or conv.channels_last:
         return None
-    affine = _affine(x, _channel_axis(layer))
+    affine = affine_of(x, _channel_axis(layer))
     if affine is None or _follows_normalization(x) or not _may_enter(affine, layer):
         return None
     if not affine.scales and any(window.pad != (0, 0) for window in conv.windows):
@@ -103,18 +103,18 @@ def fold_affine_before(is_shared: IsShared, layer: Node) -> Node | None:
     grouped = _wide(weight).reshape(groups, outputs // groups, depth, -1)
     values = affine.values.reshape(groups, 1, depth, 1)
     if affine.scales:
-        return _rebuilt(layer, affine.source, (grouped * values).reshape(weight.type.sizes), None)
+        return rebuilt(layer, affine.source, (grouped * values).reshape(weight.type.sizes), None)
     shift = (grouped.sum(-1) @ values[:, 0]).reshape(outputs)
-    return _rebuilt(layer, affine.source, None, shift + _wide(rest[0]) if rest else shift)
+    return rebuilt(layer, affine.source, None, shift + _wide(rest[0]) if rest else shift)
 
 
-def _may_enter(affine: _Affine, layer: Node) -> bool:
+def _may_enter(affine: Affine, layer: Node) -> bool:
     """Whether the layer can do without this step on its input.
 
     A shift may be there to remove a huge offset, which the layer's sums would then have to cancel. It is known to be
     small only after a scale, as in a batch norm between layers. A scale that evens out unlike channels stays too.
     """
-    earlier = _affine(affine.source, _channel_axis(layer))
+    earlier = affine_of(affine.source, _channel_axis(layer))
     is_hidden = not conditioning.is_raw(affine.source)
     if affine.scales:
         follows_shift = earlier is not None and not earlier.scales
@@ -150,16 +150,3 @@ def average_first(is_shared: IsShared, node: Node) -> Node | None:
     if conditioning.is_raw(x):  # its average would be rounded before the convolution could remove an offset
         return None
     return Node(conv.op, [build.apply(node.op, x), *parameters], origin=conv.origin)
-
-
-def slice_first(is_shared: IsShared, node: Node) -> Node | None:
-    """A linear layer need compute only the rows that are kept, such as the last token's."""
-    op, (layer,) = node.op, node.inputs
-    assert isinstance(op, ops.Slice)
-    if not isinstance(layer.op, ops.Linear | ops.PackedLinear) or is_shared(layer) or layer.inputs[0].quant:
-        return None
-    if (op.starts[-1], op.sizes[-1], op.steps[-1]) != (0, layer.shape[-1], 1) or node.quant or layer.quant:
-        return None
-    x, *parameters = layer.inputs
-    rows = build.apply(ops.Slice(op.starts, (*op.sizes[:-1], x.shape[-1]), op.steps), x)
-    return Node(layer.op, [rows, *parameters], origin=layer.origin)
