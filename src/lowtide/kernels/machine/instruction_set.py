@@ -31,6 +31,7 @@ class InstructionSet:
     registers: int  # for vectors
     row_pointers = 9  # general registers left for the rows of a tile
     converts_halves = False
+    repeated_lanes: Sequence[int] = ()  # how many neighbouring lanes a load can repeat across a vector, if not one
     table_entries = 0  # how many floats one instruction can choose among
     depthwise_outputs = 16  # the most that one tile of a depthwise convolution sums at once
 

@@ -126,6 +126,7 @@ class X86(InstructionSet):
         self._has_avx512 = features.issuperset(AVX512.split())
         self._has_vnni = ("avx512vnni" if self._has_avx512 else "avxvnni") in features
         self.converts_halves = "f16c" in features
+        self.repeated_lanes = (2, 4) if "avx2" in features else ()
         if self._has_avx512:
             self.name, self.lanes, self.registers = "AVX-512", 16, 32
             self.table_entries = 2 * self.lanes

@@ -14,7 +14,8 @@ from lowtide.ir.memory import ceil_div
 from lowtide.ir.types import BFLOAT16, FLOAT32, INT8, INT16
 from lowtide.kernels.machine.microkernel import LongSums, Microkernel
 from lowtide.kernels.plan.balancing import product_cycles
-from lowtide.kernels.plan.tiles import ProductShape
+from lowtide.kernels.plan.slim import slim_microkernels, spreads
+from lowtide.kernels.plan.tiles import ProductShape, choose_tile
 from lowtide.kernels.plan.unfolding import must_unfold, shares_lines, unfold_cycles
 from lowtide.kernels.plan.winograd.choice import can_transform, winograd_cycles
 from lowtide.kernels.plan.winograd.planes import plane_windows
@@ -61,7 +62,7 @@ class _Layer(NamedTuple):
         return is_one_line or all(window.is_identity for window in self.windows)
 
 
-def merge_factor(groups: int, columns: int, lanes: int) -> int:
+def _merge_factor(groups: int, columns: int, lanes: int) -> int:
     """How many narrow groups to join so that they fill a vector."""
     return max(factor for factor in range(1, max(lanes // columns, 1) + 1) if groups % factor == 0)
 
@@ -72,7 +73,7 @@ def _layer(node: Node, lanes: int) -> _Layer:
     if not isinstance(node.op, ops.Conv):
         return _Layer(math.prod(shape[:-1]), (), (), 1, channels, outputs)
     groups, (images, _, *sizes) = node.op.groups, shape
-    factor = merge_factor(groups, outputs // groups, lanes)
+    factor = _merge_factor(groups, outputs // groups, lanes)
     return _Layer(
         images, tuple(sizes), node.op.windows, groups // factor, channels * factor, outputs // groups * factor
     )
@@ -130,7 +131,9 @@ def _cycles(layer: _Layer, microkernel: Microkernel, processor: Processor) -> fl
         copying += rows * layer.groups * layer.channels / microkernel.lanes / model.arithmetic_rate + model.call_cycles
     width = layer.sizes[-1] if layer.sizes else rows
     shape = ProductShape(rows, layer.columns, steps, width, is_even=layer.is_even or unfolds)
-    cycles = layer.groups * product_cycles(processor, microkernel, shape, terms // run) + copying
+    slim = slim_microkernels(processor, microkernel, layer.columns, run)
+    options = [choose_tile(model, it, shape._replace(steps=terms // it.depth)).cycles for it in slim]
+    cycles = layer.groups * min([product_cycles(processor, microkernel, shape, terms // run), *options]) + copying
     if can_transform(microkernel) and layer.groups == 1 and 0 < len(layer.windows) <= 3:
         return min(cycles, _winograd_cycles(layer, microkernel, processor))
     return cycles
@@ -152,6 +155,12 @@ def choose_microkernel(node: Node, processor: Processor) -> Microkernel:
     if isinstance(node.op, ops.Conv) and layer.groups < node.op.groups:  # joined groups have gaps between them
         candidates = [it for it in candidates if it.is_integer or it.has_plain_lanes]
     return min(candidates, key=lambda microkernel: _cycles(layer, microkernel, processor))
+
+
+def merged_groups(node: Node, microkernel: Microkernel, processor: Processor) -> int:
+    """How many are left once narrow ones are joined. A slim product fills its vectors with fewer columns."""
+    layers = (_layer(node, microkernel.lanes // spread) for spread in (1, *spreads(processor, microkernel)))
+    return min(layers, key=lambda layer: _cycles(layer, microkernel, processor)).groups
 
 
 def read_in_bfloat16(graph: Graph, processor: Processor) -> set[Node]:

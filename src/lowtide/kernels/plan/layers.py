@@ -18,7 +18,7 @@ from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.place.fusion import Group
 from lowtide.kernels.place.views import View, dense, merge_axes
 from lowtide.kernels.plan import depthwise
-from lowtide.kernels.plan.arithmetic import choose_microkernel, merge_factor, multiplies_bytes
+from lowtide.kernels.plan.arithmetic import choose_microkernel, merged_groups, multiplies_bytes
 from lowtide.kernels.plan.byte_depthwise import byte_depthwise_stage, suits_bytes
 from lowtide.kernels.plan.context import Context
 from lowtide.kernels.plan.filters import Filters
@@ -206,7 +206,7 @@ def _plan_direct(
 ) -> None:
     output, is_constant = formula.output, node.inputs[1].is_constant
     lengths, x = x.shape[2:], _padded(context, x, windows, microkernel, groups)
-    factor = merge_factor(groups, static(output.shape[1]) // groups, context.processor.isa.lanes) if is_constant else 1
+    factor = groups // merged_groups(node, microkernel, context.processor) if is_constant and groups > 1 else 1
     groups //= factor
     spatial = list(zip(windows, x.strides[2:], strict=True))
     patch = replace(

@@ -18,6 +18,7 @@ from lowtide.ir.types import FLOAT32
 from lowtide.kernels.abi import Region
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.machine.model import MachineModel
+from lowtide.kernels.machine.slim import SlimMicrokernel
 from lowtide.kernels.place.views import View, dense, merge_axes
 from lowtide.kernels.plan.balancing import (
     Balancing,
@@ -30,6 +31,7 @@ from lowtide.kernels.plan.balancing import (
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.packing import Matrices, Packed, pack_matrices
 from lowtide.kernels.plan.skipping import MOST_ROWS, Skipping, skipping_tile
+from lowtide.kernels.plan.slim import slim_microkernels
 from lowtide.kernels.plan.stage import Access, Stage, WorkAxis
 from lowtide.kernels.plan.tiles import ProductShape, Tile, choose_tile, with_weights
 from lowtide.kernels.plan.walks import Run
@@ -223,16 +225,14 @@ def _skipping_plan(product: Product, processor: Processor, plain: Tile) -> Produ
     return ProductPlan(product, microkernel, shape, product.depth, tile, chunk, panels, packed, skipping=skipping)
 
 
-def _plan(product: Product, processor: Processor) -> ProductPlan:
-    formula, microkernel, left, model = product.formula, product.microkernel, product.left, processor.model
+def _plain_plan(product: Product, microkernel: Microkernel, model: MachineModel) -> ProductPlan:
+    formula, left = product.formula, product.left
     *outer, inner = product.depth
     loops = [*outer, Run(ceil_div(inner.length, microkernel.depth), inner.stride * microkernel.depth)]
     shape = _shape(product, multiplied(run.length for run in loops))
     if isinstance(shape.rows, Symbolic):
         model = replace(model, short_tile_rows=max(model.short_tile_rows, _DYNAMIC_TILE_ROWS))
     tile = _choose_tile(product, shape, partial(choose_tile, model, microkernel))
-    if quicker := _skipping_plan(product, processor, tile) or _paired_plan(product, processor, tile):
-        return quicker
     block = tile.vectors * microkernel.lanes
 
     if isinstance(product.right, Matrices):
@@ -252,6 +252,14 @@ def _plan(product: Product, processor: Processor) -> ProductPlan:
         chunk = max(cached_rows // tile.rows, _LEAST_CHUNK_TILES) * tile.rows
     waits = not outer and _waits_for_weights(shape, tile, right, model)
     return ProductPlan(product, microkernel, shape, loops, tile, chunk, right, packed, waits_for_weights=waits)
+
+
+def _plan(product: Product, processor: Processor) -> ProductPlan:
+    right, (*_, run), microkernels = product.right, product.depth, [product.microkernel]
+    if isinstance(right, Matrices) and run.stride == 1:
+        microkernels += slim_microkernels(processor, product.microkernel, right.shape[2], static(run.length))
+    plain = min((_plain_plan(product, it, processor.model) for it in microkernels), key=lambda plan: plan.tile.cycles)
+    return _skipping_plan(product, processor, plain.tile) or _paired_plan(product, processor, plain.tile) or plain
 
 
 def _work(plan: ProductPlan) -> list[WorkAxis]:
@@ -282,8 +290,9 @@ def product_stage(name: str, product: Product, source: Access, processor: Proces
     batches, run_steps = usual(product.batches), ceil_div(usual(product.depth[-1].length), product.microkernel.depth)
     by_columns = plan.right.nbytes // batches > usual(plan.shape.rows) * run_steps * 4
     has_bands = plan.packed is not None and len(axes) > 1 and axes[0] == 0
+    kind = "skipping " if plan.skipping else "slim " * isinstance(plan.microkernel, SlimMicrokernel)
     return Stage(
-        f"{name} {'skipping ' * bool(plan.skipping)}{plan.tile.rows}x{plan.block}",
+        f"{name} {kind}{plan.tile.rows}x{plan.block}",
         plan,
         formula.output,
         _work(plan),
