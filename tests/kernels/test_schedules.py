@@ -150,6 +150,19 @@ def test_stages_that_give_or_take_indices(seed):
     assert_same_bits_as_whole_steps(graph, inputs, processor, Random(seed))
 
 
+@pytest.mark.parametrize("shape", [(1, 96, 28, 28), (2, 50, 23, 9), (1, 40, 1, 500), (3, 21, 37, 19)])
+def test_the_mean_of_a_large_image_starts_in_the_chain_that_makes_it(shape):
+    builder, processor = Builder(0), PROCESSORS["host"]
+    x = build.binary("add", builder.same_conv(builder.input(*shape), shape[1], 3, groups=shape[1]), 1000)
+    mean = build.reduce("mean", x, [0, 2, 3] if shape[0] == 3 else [2, 3])
+    graph, inputs = builder.finish(mean, builder.same_conv(build.binary("sub", x, mean), 16, 1))
+    chains = [[link.stage.name for link in links[:2]] for links in longest_chains(plan_stages(graph, processor))]
+    assert (["average pool", "depthwise"] in chains) == (shape[0] < 3 and shape[2] > 1)
+    assert_kernels_match_oracle(graph, inputs, processor, tolerance=1e-3)
+    assert_kernels_match_oracle(Graph(graph.inputs, (mean,)), inputs, processor, tolerance=1e-6)
+    assert_same_bits_as_whole_steps(graph, inputs, processor, builder)
+
+
 def test_planning_and_scheduling_pack_nothing_and_write_no_code(monkeypatch):
     def forbidden(*_):
         raise AssertionError("too early")

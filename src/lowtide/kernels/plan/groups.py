@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lowtide.errors import UnsupportedError
-from lowtide.ir import Graph, Node, ops
+from lowtide.ir import Graph, Node, Sliding, ops
 from lowtide.ir.control import Control
 from lowtide.ir.dims import upper_bound, usual
 from lowtide.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from lowtide.kernels.abi import Region
 from lowtide.kernels.place.attention import Attention, fuse_attention
 from lowtide.kernels.place.fusion import Group, fuse
 from lowtide.kernels.place.operators import choose_operator_kernels
@@ -30,6 +31,8 @@ from lowtide.kernels.processor import Processor
 
 _SHARED_REDUCTION_BYTES = 128 << 10
 _MAX_PARTS = 8  # of a reduction that threads share
+_ROW_MEANS_BYTES = 64 << 10
+_ROW_MEANS_WIDTHS = range(8, 513)  # narrower rows save little, and longer sums would lose more bits
 
 
 def plan_stages(graph: Graph, processor: Processor, threads: int = 1) -> list[Stage]:
@@ -101,7 +104,7 @@ def _plan_group(context: Context, group: Group) -> None:
             x = _poolable(context, x, op)
             context.add(pooling.pool_indices_stage(context.formula(group, x.order), x, op, processor))
         case ops.Reduce() as op:
-            _plan_reduce(context, group, x, op)
+            _plan_reduce(context, group, _with_row_means(context, x, op), op)
         case ops.ArgReduce() as op:
             context.add(reductions.arg_reduce_stage(context.formula(group, x.order), x, op, processor))
         case ops.Softmax(axis) as op:
@@ -142,6 +145,20 @@ def _poolable(context: Context, x: View, op: ops.Pool | ops.PoolIndices) -> View
         return x
     others = [other for other in x.order if other not in op.axes]
     return context.with_innermost(x, others) if x.extent(others) != 1 else x
+
+
+def _with_row_means(context: Context, x: View, op: ops.Reduce) -> View:
+    """The mean of a large image starts with that of each row, which a chain can take while the row is in its cache."""
+    is_image_mean = op.kind == "mean" and op.axes == (2, 3) and x.rank == 4 and x.order[-1] == 1
+    if not (is_image_mean and x.buffer.region == Region.ARENA and x.nbytes >= _ROW_MEANS_BYTES):
+        return x
+    height, width = x.shape[2:]
+    if not (isinstance(height, int) and isinstance(width, int) and width in _ROW_MEANS_WIDTHS):
+        return x
+    means = dense((*x.shape[:3], 1), FLOAT32, order=x.order)
+    pool = ops.Pool("average", (None, None, Sliding(1), Sliding(width)), None)
+    context.add(pooling.pool_stage(Formula(means), x, pool, context.processor))
+    return means
 
 
 def _plan_reduce(context: Context, group: Group, x: View, op: ops.Reduce) -> None:
