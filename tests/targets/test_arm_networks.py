@@ -6,11 +6,12 @@ from support.oracle import arrays, assert_results_match, graph_of, pytorch_resul
 
 from lowtide.runtime.cpu import CpuModel
 
-# Vela 5.2's estimates for ExecuTorch 1.5.1's output, and the share of them that Lowtide's must stay under.
+# Vela 5.2's estimates for ExecuTorch 1.5.1's output, and the share of them that Lowtide's plain int8 must stay under.
 PEER_CYCLES = {
     "resnet18": {U55: (22_544_250, 0.96), U85: (11_171_415, 0.92)},
     "mobilenet_v2": {U55: (7_767_416, 0.99), U85: (3_601_723, 0.90)},
 }
+REPAIRS_SHARE = 0.04  # of the cycles, that the default accuracy may cost on these
 SLOW_TO_REPAIR = ("densenet121", "googlenet")
 
 
@@ -38,7 +39,9 @@ def test_a_network_is_one_delegate(name):
         assert_as_accurate_as_the_cpu_kernels(lowered, expected)
         if name in PEER_CYCLES:
             cycles, share = PEER_CYCLES[name][target]
-            assert cycles / 2 < lowered.estimates["cycles"] < cycles * share
+            plain = Lowered(graph, inputs, f"{target}:int8", repair=False).estimates["cycles"]
+            assert cycles / 2 < plain < cycles * share
+            assert lowered.estimates["cycles"] < plain * (1 + REPAIRS_SHARE)
 
 
 def test_mobilenet_runs_on_vulkan_as_on_the_reference_model():
