@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from support.kernels import run_executable, run_kernels
-from support.microkernels import multiplying_words
+from support.microkernels import multiplying_words, runnable
 
+from lowtide.c_export.processors import named_processor
 from lowtide.ir import Graph, Node, Quant, Sliding, TensorType, build, ops
 from lowtide.ir.dims import Symbol
 from lowtide.ir.types import INT8, UINT8
@@ -37,11 +38,11 @@ def direct_sums(cells, quant, steps, pads):
     return np.moveaxis(sums, -1, 1).astype(np.float32)
 
 
-def assert_exact(cells, quant, steps, pads):
+def assert_exact(cells, quant, steps, pads, processor=PROCESSOR):
     graph = convolution(cells.shape, quant, steps, pads)
-    (result,) = run_kernels(graph, [cells.astype(quant.dtype)], PROCESSOR)
+    (result,) = run_kernels(graph, [cells.astype(quant.dtype)], processor)
     np.testing.assert_array_equal(result, direct_sums(cells, quant, steps, pads))
-    return " ".join(stage.name for stage in plan_stages(graph, PROCESSOR))
+    return " ".join(stage.name for stage in plan_stages(graph, processor))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,16 @@ def test_the_largest_cells_and_weights_of_either_sign(outputs, taps, quant, monk
 def test_layers_take_it_where_bytes_have_no_dot_product(shape, kernel):
     cells, steps = RANDOM.integers(-128, 128, shape), RANDOM.integers(-127, 128, (64, shape[1], *kernel))
     assert "winograd" in assert_exact(cells, Quant(INT8, (1.0,), 5), steps, [1] * len(kernel))
+
+
+@pytest.mark.parametrize("name", ["cascadelake", "alderlake"])
+@pytest.mark.parametrize(
+    ("shape", "gains"), [((1, 96, 27, 32), True), ((1, 64, 4, 24, 24), True), ((1, 96, 7, 7), False)], ids=str
+)
+def test_large_images_take_it_despite_a_dot_product(name, shape, gains):
+    processor, kernel = runnable(named_processor("x86_64-linux-gnu", name)), [3] * (len(shape) - 2)
+    cells, steps = RANDOM.integers(-128, 128, shape), RANDOM.integers(-127, 128, (96, shape[1], *kernel))
+    assert ("winograd" in assert_exact(cells, Quant(INT8, (1.0,), 5), steps, [1] * len(kernel), processor)) == gains
 
 
 def test_one_code_is_exact_at_every_size():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.graphs import Builder
 from support.kernels import assert_kernels_match_oracle, assert_matches_oracle, run_executable
-from support.microkernels import Layers, all_microkernels, expanded, name_of, prefer
+from support.microkernels import Layers, all_microkernels, name_of, prefer, runnable
 from support.schedules import assert_same_bits_as_whole_steps
 
 from lowtide.c_export.processors import named_processor
@@ -17,21 +17,11 @@ from lowtide.kernels.place.sizes import with_usual_sizes
 from lowtide.kernels.plan.groups import plan_stages
 from lowtide.kernels.plan.products import ProductPlan
 from lowtide.kernels.plan.slim import spreads
-from lowtide.kernels.processor import host_processor
 from lowtide.runtime.cpu.executable import Executable
 from lowtide.runtime.cpu.image import Image
 
 OWNERS = {plain: owner for plain, owner in all_microkernels().items() if spreads(owner, plain)}
 WIDE = named_processor("x86_64-linux-gnu", "x86-64-v4")
-
-
-def runnable(owner):
-    """Itself, or else in plain vectors."""
-    if owner.features <= host_processor().features:
-        return owner
-    processor = expanded(owner)
-    processor.isa.repeated_lanes = owner.isa.repeated_lanes
-    return processor
 
 
 def slim_plans(graph, processor):

@@ -56,10 +56,18 @@ def expanded(processor):
     return Expanded(host.triple, host.cpu, host.features, expands=True, other=processor)
 
 
+def runnable(processor):
+    """Itself, or else in plain vectors."""
+    if processor.features <= host_processor().features:
+        return processor
+    plain = expanded(processor)
+    plain.isa.repeated_lanes = processor.isa.repeated_lanes
+    return plain
+
+
 def multiplying_words():
     """A processor that runs here, and has no dot product of bytes."""
-    words = named_processor("x86_64-linux-gnu", "x86-64-v3")
-    return words if host_processor().features >= words.features else expanded(words)
+    return runnable(named_processor("x86_64-linux-gnu", "x86-64-v3"))
 
 
 def prefer(microkernel, monkeypatch):

@@ -30,8 +30,8 @@ from lowtide.kernels.plan.skipping import is_rectified
 from lowtide.kernels.plan.stage import Access, Reach, in_step
 from lowtide.kernels.plan.unfolding import must_unfold, unfolded
 from lowtide.kernels.plan.walks import Run
-from lowtide.kernels.plan.winograd.choice import can_transform, choose_tiling
-from lowtide.kernels.plan.winograd.exact import multiplies_words, spare_bits
+from lowtide.kernels.plan.winograd.choice import can_transform, choose_tiling, transformed_microkernel
+from lowtide.kernels.plan.winograd.exact import spare_bits
 from lowtide.kernels.plan.winograd.planes import as_planes, needs_depth_padding, plane_formula, plane_windows
 from lowtide.kernels.plan.winograd.stages import winograd_stages
 
@@ -133,8 +133,7 @@ def plan_conv(context: Context, group: Group, node: Node) -> None:
         _plan_depthwise(context, formula, node, x, windows)
         return
     microkernel = choose_microkernel(node, context.processor)
-    has_transforms = can_transform(microkernel) or (multiplies_bytes(node) and multiplies_words(microkernel))
-    may_transform = is_constant and groups == 1 and has_transforms
+    may_transform = is_constant and groups == 1 and (can_transform(microkernel) or multiplies_bytes(node))
     if not (may_transform and _try_winograd(context, formula, node, x, windows, microkernel)):
         _plan_direct(context, formula, node, x, windows, groups, microkernel)
 
@@ -176,7 +175,9 @@ def _try_winograd(
     filters = Filters.of(node, as_stored=microkernel.is_integer)
     planes = as_planes(flat, context.with_innermost(x, [1]), filters, windows)
     if planes:
-        context.add(*winograd_stages(planes, tiling, microkernel, context.processor))
+        transformed = transformed_microkernel(context.processor, microkernel)
+        assert transformed
+        context.add(*winograd_stages(planes, tiling, transformed, context.processor))
     return planes is not None
 
 

@@ -14,7 +14,7 @@ from lowtide.ir.types import FLOAT32
 from lowtide.kernels.machine.microkernel import Microkernel
 from lowtide.kernels.plan.balancing import product_cycles
 from lowtide.kernels.plan.tiles import ProductShape, choose_tile, with_weights
-from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, SUM_BITS, ExactTransform, is_exact
+from lowtide.kernels.plan.winograd.exact import LARGEST_EXACT, SUM_BITS, ExactTransform, is_exact, word_microkernel
 from lowtide.kernels.plan.winograd.transform import LARGEST, Tiling, Transform, transform_cycles
 from lowtide.kernels.processor import Processor
 
@@ -59,6 +59,11 @@ def _samples(shape: Shape) -> list[tuple[int, ...]]:
 def can_transform(microkernel: Microkernel) -> bool:
     """In floats. Integers have transforms of their own, and a matrix unit outruns either kind."""
     return not (microkernel.is_integer or microkernel.widens or microkernel.needs_even_rows)
+
+
+def transformed_microkernel(processor: Processor, direct: Microkernel) -> Microkernel | None:
+    """For the products of a layer that would otherwise take this one."""
+    return word_microkernel(processor) if direct.is_integer else direct
 
 
 def _product_cycles(
@@ -135,10 +140,10 @@ def choose_tiling(
     shape: Shape,
     channels: int,
     windows: tuple[Sliding, Sliding],
-    microkernel: Microkernel,
+    direct: Microkernel,
     spare_bits: int = SUM_BITS,
 ) -> Tiling | None:
-    """The transforms that beat direct convolution by most, counting arithmetic and the weights' traffic.
+    """The transforms that beat the `direct` microkernel by most, counting arithmetic and the weights' traffic.
 
     `spare_bits` are those of integer sums.
     """
@@ -148,15 +153,16 @@ def choose_tiling(
         return None
     if any(max(window.pad) >= window.size for window in windows):  # the guard needs a pixel in each window
         return None
-    if channels % microkernel.depth:
+    microkernel = transformed_microkernel(processor, direct)
+    if microkernel is None or channels % microkernel.depth:
         return None
     taps = windows[0].size * windows[1].size
     cycles = partial(_cycles, processor, microkernel, shape, channels)
     best = min(_tilings(windows, microkernel, spare_bits), key=cycles, default=None)
     if best is None or taps == 1:
         return None
-    direct = fmean(_direct_cycles(processor, microkernel, sample, channels * taps) for sample in _samples(shape))
-    return best if cycles(best) < _WORTHWHILE * direct else None
+    before = fmean(_direct_cycles(processor, direct, sample, channels * taps) for sample in _samples(shape))
+    return best if cycles(best) < _WORTHWHILE * before else None
 
 
 def winograd_cycles(

@@ -13,8 +13,9 @@ import numpy as np
 
 from lowtide.ir import Quant
 from lowtide.ir.types import INT16
-from lowtide.kernels.machine.microkernel import Microkernel
+from lowtide.kernels.machine.microkernel import LongSums, Microkernel
 from lowtide.kernels.plan.winograd.transform import Tiling, Transform
+from lowtide.kernels.processor import Processor
 
 _POINTS = (0, 1, -1, 2, -2)
 LARGEST_EXACT = len(_POINTS) + 1
@@ -42,9 +43,10 @@ class ExactTransform(Transform):
         return np.array([*finite, last / self.last_factor])
 
 
-def multiplies_words(microkernel: Microkernel) -> bool:
-    """Whether it takes bytes widened to 16 bits, which leaves them room to be transformed."""
-    return microkernel.left == microkernel.right == INT16
+def word_microkernel(processor: Processor) -> Microkernel | None:
+    """The one that takes bytes widened to 16 bits, which leaves them room to be transformed."""
+    words = (it for it in processor.microkernels if it.left == it.right == INT16 and not isinstance(it, LongSums))
+    return next(words, None)
 
 
 def spare_bits(steps: np.ndarray, source: Quant) -> int:
