@@ -60,6 +60,30 @@ def sequence(seed, length):
     return builder.finish(build.pool("max", x, {2: Sliding(1, 2)}))
 
 
+def tokens(seed):
+    """Steps that work on each row alone, some of which take a vector of rows at a time."""
+    builder = Builder(seed)
+    rows = builder.choice([(5,), (16,), (37,), (70,), (6, 5), (17, 1)])
+    x = builder.input(builder.choice([1, 1, 2]), *rows, builder.choice([3, 24, 40]))
+    for _ in range(5):
+        axes = (x.rank - 1,)
+        match builder.randint(0, 3):
+            case 0:
+                x = build.binary(
+                    "add", build.apply(builder.choice([ops.Normalize(axes, 0.1), ops.Softmax(*axes)]), x), x
+                )
+            case 1:
+                low, high = (build.reduce(kind, x, axes) for kind in ("min", "max"))
+                x = build.binary(
+                    "mul", build.binary("sub", x, low), build.unary("tanh", build.binary("sub", high, low))
+                )
+            case 2:
+                x = build.apply(ops.Linear(), x, build.constant(builder.normal(21, x.shape[-1], scale=0.2)))
+            case _:
+                x = builder.over_axes(x)
+    return builder.finish(x)
+
+
 def case(seed):
     if seed % 12 == 2:
         return sequence(seed, 12 + seed % 37)
@@ -75,6 +99,13 @@ def case(seed):
 def test_any_legal_schedule_gives_the_same_bits(seed):
     random = Random(seed)
     assert_same_bits_as_whole_steps(*case(seed), random.choice(list(PROCESSORS.values())), random)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_rows_of_tokens_pass_along_a_chain(seed):
+    (graph, inputs), processor = tokens(seed), PROCESSORS["host"]
+    assert_same_bits_as_whole_steps(graph, inputs, processor, Random(seed))
+    assert_kernels_match_oracle(graph, inputs, processor, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(100, 160))

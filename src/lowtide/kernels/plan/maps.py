@@ -9,7 +9,7 @@ from lowtide.ir.dims import Dim, usual
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula, Lookup
 from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis
-from lowtide.kernels.plan.walks import Loop, plan_walk, shared_loop
+from lowtide.kernels.plan.walks import Loop, banded_axis, outermost_in_image, plan_walk, shared_loop
 from lowtide.kernels.processor import Processor
 
 _BANDED_ROW = 256  # elements in a row that make up for its partial last vector
@@ -54,11 +54,10 @@ def _lanes(formula: Formula, processor: Processor) -> int:
 
 
 def _row_axis(view: View) -> int | None:
-    """The outermost axis within an image, if the images are outermost and its rows are long."""
-    longer = [axis for axis in view.order if view.shape[axis] != 1 or axis == 0]
-    if len(longer) < 3 or longer[0] != 0 or usual(view.extent(longer[2:])) < _BANDED_ROW:
-        return None
-    return longer[1] if usual(view.shape[longer[1]]) >= 4 else None
+    """The outermost axis within an image, if its rows are long."""
+    axis = outermost_in_image(view)
+    row = view.extent(other for other in range(1, view.rank) if other != axis)
+    return axis if usual(row) >= _BANDED_ROW else None
 
 
 def _images_and_rows(output: View, axis: int) -> list[WorkAxis]:
@@ -85,7 +84,7 @@ def map_stage(formula: Formula, processor: Processor) -> Stage:
         formula.accesses,
         cycles=max(formula.cycles(processor), traffic),
         flops=output.size * len(formula.nodes),
-        row_axis=plan.row_axis,
+        row_axis=plan.row_axis or (None if looks_up or crosses else banded_axis(work, output)),
         sliced_by="channels" if plan.by_channels else None,
         lanes=lanes,
     )

@@ -10,7 +10,7 @@ from lowtide.ir.dims import usual
 from lowtide.kernels.place.views import View, merge_axes
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.stage import Access, Reach, Stage, WorkAxis
-from lowtide.kernels.plan.walks import Loop, Run, loops_over, shared_loop
+from lowtide.kernels.plan.walks import Loop, Run, banded_axis, loops_over, shared_loop
 from lowtide.kernels.processor import Processor
 
 ACCUMULATORS = 8
@@ -94,7 +94,7 @@ def reduce_stage(formula: Formula, x: View, op: ops.Reduce, processor: Processor
         _reads(formula, x, op.axes),
         cycles=_cycles(x, processor),
         flops=x.size,
-        row_axis=2 if by_channels else None,
+        row_axis=2 if by_channels else banded_axis(work, output) if along_lanes else None,
         sliced_by="channels" if by_channels else None,
     )
 

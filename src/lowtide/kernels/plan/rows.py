@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowtide.ir import ops
-from lowtide.ir.dims import usual
+from lowtide.ir.dims import Dim, usual
 from lowtide.ir.ops import Order
 from lowtide.kernels.place.views import View
 from lowtide.kernels.plan.formula import Formula
 from lowtide.kernels.plan.stage import Access, Stage, in_step
-from lowtide.kernels.plan.walks import Loop, loops_over, shared_loop
+from lowtide.kernels.plan.walks import Loop, banded_axis, loops_over, shared_loop
 from lowtide.kernels.processor import Processor
 
 # Cycles for a vector.
@@ -56,19 +56,24 @@ def _cycles(x: View, axes: Order, per_vector: float, processor: Processor) -> fl
     return x.usual_size * (per_vector / processor.isa.lanes + processor.model.row_cycles / usual(x.extent(axes)))
 
 
+def _stage(name: str, plan: SoftmaxPlan | NormalizePlan, reads: Sequence[Access], cycles: float, flops: Dim) -> Stage:
+    output, work = plan.formula.output, shared_loop(plan.loops)
+    return Stage(name, plan, output, work, reads, cycles, flops, row_axis=banded_axis(work, output))
+
+
 def softmax_stage(formula: Formula, x: View, op: ops.Softmax, processor: Processor) -> Stage:
     """The axis is contiguous in `x`."""
     axes = (op.axis,)
     plan = SoftmaxPlan(formula, x, op, _row_loops([x, *formula.views], axes))
     reads, cycles = [_whole_rows(x, axes), *formula.accesses], _cycles(x, axes, _SOFTMAX_CYCLES, processor)
-    return Stage("softmax", plan, formula.output, shared_loop(plan.loops), reads, cycles, flops=20 * x.size)
+    return _stage("softmax", plan, reads, cycles, flops=20 * x.size)
 
 
 def normalize_stage(formula: Formula, x: View, op: ops.Normalize, processor: Processor) -> Stage:
     """The axes form one contiguous run in `x`."""
     plan = NormalizePlan(formula, x, op, _row_loops([x, *formula.views], op.axes))
     reads, cycles = [_whole_rows(x, op.axes), *formula.accesses], _cycles(x, op.axes, _NORMALIZE_CYCLES, processor)
-    return Stage("normalize", plan, formula.output, shared_loop(plan.loops), reads, cycles, flops=7 * x.size)
+    return _stage("normalize", plan, reads, cycles, flops=7 * x.size)
 
 
 def scatter_stage(output: View, x: View, indices: View, axis: int, processor: Processor) -> Stage:

@@ -11,6 +11,7 @@ from lowtide.kernels.place.views import View, merge_axes
 from lowtide.kernels.plan.stage import WorkAxis
 
 _ENOUGH_TILES = 16  # an outer loop with this many is shared, however long the inner ones are
+_LEAST_BANDED_ROWS = 4
 _LEAST_TRANSPOSED = 4  # cells on each side of a block that is worth transposing in registers
 
 
@@ -70,3 +71,18 @@ def shared_loop(loops: Sequence[Loop]) -> list[WorkAxis]:
     ranked = sorted(loops, key=lambda loop: -min(usual(loop.size) // loop.tile, _ENOUGH_TILES))
     shared = ranked[:1] if all(isinstance(loop.size, int) for loop in loops) else ranked
     return [WorkAxis(f"part{rank or ''}", loop.axes, loop.size, loop.tile) for rank, loop in enumerate(shared)]
+
+
+def outermost_in_image(view: View) -> int | None:
+    """That axis, if the images lie outside it and it has enough rows to make bands of."""
+    longer = [axis for axis in view.order if view.shape[axis] != 1 or axis == 0]
+    has_rows = len(longer) > 1 and longer[0] == 0 and usual(view.shape[longer[1]]) >= _LEAST_BANDED_ROWS
+    return longer[1] if has_rows else None
+
+
+def banded_axis(work: Sequence[WorkAxis], output: View) -> int | None:
+    """The outermost axis within an image, if the work of a nest can be cut into bands along it."""
+    axis = outermost_in_image(output)
+    rows = next((it for it in work if axis in it.axes), None)
+    cuts_images = output.shape[0] == 1 or any(0 in it.axes and it.granule == 1 for it in work)
+    return axis if rows and cuts_images and (rows.granule == 1 or len(rows.axes) == 1) else None
