@@ -124,14 +124,15 @@ def _cycles(processor: Processor, microkernel: Microkernel, shape: Shape, channe
     )
 
 
-def _direct_cycles(processor: Processor, microkernel: Microkernel, shape: tuple[int, ...], terms: int) -> float:
+def _cycles_to_beat(processor: Processor, direct: Microkernel, shape: tuple[int, ...], terms: int) -> float:
+    """Pairs get no margin in their favour, since they gain nothing while another thread shares the core."""
     images, columns, height, width = shape
     rows = images * height * width
-    if rows < microkernel.heights[0]:
+    if rows < direct.heights[0]:
         return math.inf
-    return product_cycles(
-        processor, microkernel, ProductShape(rows, columns, ceil_div(terms, microkernel.depth), width)
-    )
+    steps = ceil_div(terms, direct.depth)
+    plain = _product_cycles(processor, direct, rows, columns, terms, width)
+    return min(_WORTHWHILE * plain, product_cycles(processor, direct, ProductShape(rows, columns, steps, width)))
 
 
 @cache
@@ -161,8 +162,8 @@ def choose_tiling(
     best = min(_tilings(windows, microkernel, spare_bits), key=cycles, default=None)
     if best is None or taps == 1:
         return None
-    before = fmean(_direct_cycles(processor, direct, sample, channels * taps) for sample in _samples(shape))
-    return best if cycles(best) < _WORTHWHILE * before else None
+    limit = fmean(_cycles_to_beat(processor, direct, sample, channels * taps) for sample in _samples(shape))
+    return best if cycles(best) < limit else None
 
 
 def winograd_cycles(
