@@ -84,5 +84,7 @@ def banded_axis(work: Sequence[WorkAxis], output: View) -> int | None:
     """The outermost axis within an image, if the work of a nest can be cut into bands along it."""
     axis = outermost_in_image(output)
     rows = next((it for it in work if axis in it.axes), None)
+    if rows is None or (rows.granule > 1 and len(rows.axes) > 1):
+        return None
     cuts_images = output.shape[0] == 1 or any(0 in it.axes and it.granule == 1 for it in work)
-    return axis if rows and cuts_images and (rows.granule == 1 or len(rows.axes) == 1) else None
+    return axis if cuts_images else None
