@@ -86,6 +86,7 @@ def test_a_nan_reaches_the_same_outputs():
 @pytest.mark.parametrize(("precision", "left"), [("float", 2), ("bfloat16", 4), ("int8", 5)])
 def test_only_float32_weights_are_merged(precision, left):
     """In int8, the shortcut's batch norm is a convolution too."""
+    torch.manual_seed(0)
     block = timm.models.byobnet.RepVggBlock
     x = torch.randn(2, 8, 12, 12)
     model = condition(torch.nn.Sequential(block(8, 16, stride=2), block(16, 16)), x)

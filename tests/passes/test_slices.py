@@ -83,6 +83,7 @@ class OneToken(nn.Module):
 @pytest.mark.parametrize("target", ["cpu", "xnnpack"])
 @pytest.mark.parametrize("token", [0, -1])
 def test_one_token_of_a_dynamic_sequence(target, token):
+    torch.manual_seed(0)
     model, shapes = OneToken(token).eval(), ({1: torch.export.Dim("tokens", min=2, max=80)},)
     program = lowtide.compile(model, (torch.randn(1, 9, 32),), target, dynamic_shapes=shapes)
     loaded = lowtide.load(program.to_bytes())
@@ -93,6 +94,7 @@ def test_one_token_of_a_dynamic_sequence(target, token):
 
 @pytest.mark.parametrize("precision", ["float", "int8", "w8"])
 def test_a_compiled_block_has_one_row_after_its_keys_and_values(precision):
+    torch.manual_seed(0)
     model, x = OneToken(0).eval(), torch.randn(1, 40, 32)
     calibration = [(torch.randn_like(x),) for _ in range(8)] if precision == "int8" else None
     file = lowtide.compile(model, (x,), precision=precision, calibration=calibration).to_bytes()

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from lowtide.ir import Graph, Node, build, ops
 from lowtide.ir.dims import Dim, product, upper_bound
 from lowtide.ir.graph import originating
+from lowtide.passes.simplify.layers import IsShared
 
 _LINEAR = ops.Linear | ops.PackedLinear
 _MOST_KEPT = 1 / 2  # of a tensor. Moving a slice that keeps more may cost more in copies than it saves
@@ -74,17 +75,17 @@ def _input_cuts(node: Node, cuts: _Cuts) -> list[_Cuts] | None:
     return None
 
 
-def slice_first(is_shared: Callable[[Node], bool], node: Node) -> Node | None:
+def slice_first(is_shared: IsShared, node: Node) -> Node | None:
     """Ahead of one linear layer, as a language model's head. Calibration then need not compute every token's scores."""
-    (layer,), cuts = node.inputs, _cuts_of(node)
+    (layer,) = node.inputs
     if not isinstance(layer.op, _LINEAR) or is_shared(layer) or layer.inputs[0].quant:
         return None
-    needs = _input_cuts(layer, cuts)
+    needs = _input_cuts(layer, _cuts_of(node))
     return Node(layer.op, list(map(_sliced, layer.inputs, needs)), origin=layer.origin) if needs else None
 
 
 def _needed(graph: Graph, can_move: Callable[[Node], bool]) -> tuple[dict[Node, _Cuts], dict[Node, list[_Cuts]]]:
-    """The nodes of which all readers want the same cells, and what those nodes and the slices need of their inputs."""
+    """The cells that all of a node's readers want, and what a slice or a node that can be cut needs of its inputs."""
     wanted: dict[Node, _Cuts] = dict.fromkeys(graph.outputs, _WHOLE)
     needs: dict[Node, list[_Cuts]] = {}
     for node in reversed(graph.operations):
@@ -95,7 +96,7 @@ def _needed(graph: Graph, can_move: Callable[[Node], bool]) -> tuple[dict[Node, 
             needs[node] = found
         for source, cuts in zip(node.inputs, needs.get(node) or [_WHOLE] * len(node.inputs), strict=True):
             wanted[source] = cuts if wanted.get(source, cuts) == cuts else _WHOLE
-    return {node: wanted[node] for node in needs if not isinstance(node.op, ops.Slice)}, needs
+    return wanted, needs
 
 
 def move_slices_early(graph: Graph, can_move: Callable[[Node], bool]) -> Graph:
